@@ -1,0 +1,1 @@
+"""What every other folder shares: settings, the recipe interface, errors and the run directory."""

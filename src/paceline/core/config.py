@@ -1,0 +1,147 @@
+"""Settings, as frozen dataclasses. Each field is a flag, a key of a TOML file and a keyword of `train`.
+
+`Config` describes the experiment and is fixed for a run. `Execution` describes how this launch computes it,
+and is free to change on resume. The docstring under a field is its `--help` text.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from paceline.core.errors import UserError
+
+Device = Literal["auto", "cpu", "cuda", "mps"]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_range(settings: object, low: float, below: float = math.inf, *, names: str) -> None:
+    """Refuse any of the named fields that is a number outside [low, below)."""
+    for name in names.split():
+        value = getattr(settings, name)
+        if isinstance(value, int | float) and not low <= value < below:
+            limit = f" and below {below}" if below < math.inf else ""
+            raise UserError(f"{flag(name)} is {value}, but must be at least {low}{limit}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """The flags of `paceline sample`. Subclass it to add a recipe's own."""
+
+    prompt: str | None = None
+    """Text to start from."""
+    input: str | None = None
+    """A file to start from, in place of --prompt."""
+    count: int = 1
+    """How many samples to draw."""
+    seed: int = 0
+    """The same seed gives the same samples."""
+    out: str | None = None
+    """Write to this path, not to standard output."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="count")
+        check_range(self, 0, 2**63, names="seed")
+        if self.prompt is not None and self.input is not None:
+            raise UserError("--prompt and --input both say what to start from. Give one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The experiment: fixed for a run. Subclass it to add a recipe's flags and presets, or to change defaults."""
+
+    presets: ClassVar[dict[str, dict[str, Any]]] = {"tiny": {"steps": 20}}
+    """Named sets of values, for `--preset`. A preset's `micro_batch` is an upper limit."""
+    sampling: ClassVar[type[Sampling]] = Sampling
+    """The flags of `paceline sample` for this recipe."""
+
+    data: str | None = None
+    """Where the data is, raw or prepared."""
+    init_from: str | None = None
+    """Start from the weights of this run or pretrained model."""
+    seed: int = 0
+    """Decides the first weights, the order of the samples and all noise."""
+    batch_size: int = 32
+    """Samples in a step, over all ranks together."""
+    steps: int = 1000
+    """Length of the run, and of the rate's schedule."""
+    epochs: float | None = None
+    """Length in passes over the training data, in place of --steps."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """With muon, the hidden matrices use Muon and everything else AdamW."""
+    lr: float = 1e-3
+    """Peak learning rate."""
+    schedule: Literal["cosine", "inverse-sqrt", "wsd", "constant"] = "cosine"
+    """What the rate does after the warm-up. wsd holds it, then lowers it linearly."""
+    warmup: int = 10
+    """Steps over which the rate rises to its peak."""
+    decay_share: float = 0.2
+    """wsd: the share of the run over which the rate falls."""
+    lr_floor: float = 0.0
+    """cosine and wsd: where the rate ends, as a share of its peak."""
+    betas: tuple[float, float] = (0.9, 0.95)
+    """AdamW's decay rates."""
+    eps: float = 1e-8
+    """AdamW's epsilon."""
+    momentum: float = 0.95
+    """Muon's momentum."""
+    weight_decay: float = 0.01
+    """Decoupled weight decay. Biases and gains get none."""
+    clip: float = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    ema: float = 0.0
+    """Decay of a moving average of the weights, which eval, sample and export then use; 0 keeps none."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="batch_size steps")
+        check_range(self, 0, names="lr warmup weight_decay clip eps")
+        check_range(self, 0, 1, names="ema momentum")
+        check_range(self, 0, 2**63, names="seed")
+        for name in ("decay_share", "lr_floor"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise UserError(f"{flag(name)} is a share, so it must be from 0 to 1.")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise UserError("--betas must both be at least 0 and below 1.")
+        if self.epochs is not None and not 0 < self.epochs < math.inf:
+            raise UserError(f"--epochs is {self.epochs}, but must be above 0.")
+
+    @classmethod
+    def pretrained(cls, source: str) -> dict[str, Any]:
+        """The settings that `--init-from SOURCE` implies, where SOURCE is not a run."""
+        raise UserError(f"--init-from {source} is not a paceline run. Give the folder that holds its run.json.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution:
+    """How this launch computes the experiment: free to change on resume."""
+
+    procs: int = 1
+    """Ranks to start on this machine: one for each GPU, or several sharing the CPU's cores."""
+    workers: int | Literal["auto"] = "auto"
+    """Loader processes for each rank."""
+    device: Device = "auto"
+    """ROCm counts as cuda."""
+    micro_batch: int | Literal["auto"] = "auto"
+    """Samples in one forward pass; auto is the batch over the ranks, within the preset's limit."""
+    strategy: Literal["ddp"] = "ddp"
+    """How the ranks share the work."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The number format of matrix products. Weights stay in float32."""
+    compile: Literal["auto", "on", "off"] = "auto"
+    """Use torch.compile; auto does when it pays back."""
+    stop_at: int | None = None
+    """Save and stop after this step."""
+    save_every: int = 0
+    """Steps between checkpoints; 0 leaves it to --save-minutes and the end."""
+    save_minutes: float = 15.0
+    """Also save when this long has passed since the last checkpoint; 0 never does."""
+    keep: int = 3
+    """How many of the newest checkpoints stay, beside the best; 0 keeps all."""
+    eval_every: int = 1000
+    """Steps between validations; 0 validates only at the end."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="procs micro_batch stop_at")
+        check_range(self, 0, names="workers save_every save_minutes keep eval_every")

@@ -1,0 +1,72 @@
+"""Notes and progress, on stderr. A terminal gets a live bar; a log file gets a line now and then."""
+
+import sys
+import time
+from datetime import timedelta
+from typing import Self
+
+_LOG_SECONDS = 10.0
+_muted = False
+
+
+def mute() -> None:
+    """Silence this process: one rank speaks for all."""
+    global _muted
+    _muted = True
+
+
+def say(message: str) -> None:
+    if not _muted:
+        print(message, file=sys.stderr, flush=True)
+
+
+def short_number(value: float) -> str:
+    for limit, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= limit:
+            return f"{value / limit:.1f}{suffix}"
+    return f"{value:.3g}"
+
+
+class Progress:
+    """Shows how much of `total` is done, the time left, and a line of detail."""
+
+    def __init__(self, title: str, total: int, done: int = 0) -> None:
+        self._title, self._total = title, max(total, 1)
+        self._logged = time.monotonic()
+        self._first: tuple[float, int] | None = None
+        self._bar = None
+        if sys.stderr.isatty() and not _muted:
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.TextColumn(title, markup=False),
+                progress.BarColumn(bar_width=None),
+                progress.TextColumn("{task.description}", markup=False),
+                console=console.Console(stderr=True),
+                refresh_per_second=4,
+                redirect_stdout=sys.stdout.isatty(),
+                transient=True,
+            )
+            self._task = self._bar.add_task("", total=self._total, completed=done)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def update(self, done: int, detail: str) -> None:
+        now = time.monotonic()
+        # The rate is taken from the first update on, so that start-up doesn't count.
+        self._first = since, done_then = self._first or (now, done)
+        if done > done_then:
+            left = (self._total - done) * (now - since) / (done - done_then)
+            detail += f"  {timedelta(seconds=round(left))} left"
+        if self._bar:
+            self._bar.update(self._task, completed=done, description=detail)
+        elif now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            say(f"{self._title}  {detail}")

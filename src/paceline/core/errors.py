@@ -1,0 +1,26 @@
+"""The two failures that are reported as one message. Any other exception is a bug, and keeps its traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message gives the cause and the remedy. Exit status 2."""
+
+
+class RunError(Exception):
+    """A failure with a known cause that is nobody's mistake, such as a full disk. Exit status 1."""
+
+
+def require(module: str, purpose: str, *, extra: str | None = None, package: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not module.startswith(error.name or ""):
+            raise
+        package = package or module.partition(".")[0]
+        raise UserError(
+            f"{purpose} needs the package {package}. Install it with: pip install {package}"
+            f" (or install paceline with its extra [{extra or package}] or [all])"
+        ) from None

@@ -1,0 +1,78 @@
+"""Files that survive a kill or a power cut: written under another name, synced, then renamed."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.core.errors import UserError
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable, where the file system can."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems refuse to sync a folder
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, content: str) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    sync_folder(path.parent)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=1) + "\n")
+
+
+def read_record(path: Path, newest_format: int) -> dict[str, Any]:
+    """Read one of our JSON files, each of which carries its format version."""
+    try:
+        record = json.loads(path.read_bytes())
+        check_format(path, record["format"], newest_format)
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not paceline's. Restore it from a copy.") from None
+    return record
+
+
+def check_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise UserError(f"{path} has format {found}, and this paceline reads up to {newest}. Upgrade paceline.")
+
+
+def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole records of a log that may be absent, still growing, or torn by a kill."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict):
+                yield record
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def json_digest(value: Any) -> str:
+    """A checksum of a JSON value that doesn't depend on how it is laid out."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,83 @@
+"""The interface between a model and the engine. A recipe never sees a rank, a world size or accumulation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from paceline.core.config import Config
+from paceline.core.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from torch.optim import Optimizer
+
+
+class Recipe:
+    """What to train. Define `model`, `data` and `loss`; everything else has a default."""
+
+    config: Config = Config()
+    """The defaults, as a class attribute. The engine replaces it with the run's settings."""
+    unit: str = "samples"
+    """What `count` counts, for the progress bar."""
+    assets: Path
+    """Set by the engine: the run's folder for small files that the model needs, such as a vocabulary."""
+    data_cache: Path
+    """Set by the engine: the run's folder for what `prepare_data` makes. Only training may rely on it."""
+
+    def model(self) -> nn.Module:
+        """A new model, on the CPU. The random generators are seeded first."""
+        raise NotImplementedError
+
+    def data(self, split: str) -> Any:
+        """A map-style data set for "train" or "valid", or None where there is no such split.
+
+        `random`, NumPy and torch are seeded before each item, so augmentation resumes exactly. A data set
+        may instead define `fetch_batch(indices, keys)`, which returns a whole micro-batch; both arguments are
+        NumPy arrays, and `keys` holds a 64-bit seed for each sample.
+        """
+        raise NotImplementedError
+
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """The mean loss of a micro-batch, or a dict of means that holds "loss"."""
+        raise NotImplementedError
+
+    def count(self, batch: Any) -> int | None:
+        """What that mean is over, such as the tokens that aren't padding. None means the samples."""
+        return None
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Join samples into a micro-batch. The default is torch's."""
+        return NotImplemented
+
+    def optimizer(self, model: Any) -> Optimizer | list[dict[str, Any]] | None:
+        """A torch optimizer, or parameter groups for the built-in one, or None for the default groups.
+
+        A group holds "params", and may set "lr", "weight_decay", "muon" (True to use it) and "split" (how
+        many matrices are stacked in each parameter). Either way, the schedule scales each group's rate.
+        """
+        return None
+
+    def blocks(self, model: Any) -> Sequence[nn.Module]:
+        """The parts to compile one by one, which is quicker than the whole model when they repeat."""
+        return [model]
+
+    def prepare_data(self, *, new_run: bool) -> None:
+        """Download or preprocess. One rank calls this at every launch, while the others wait."""
+
+    def eval_data(self) -> list[Any]:
+        """Every part of `config.data`, for `paceline eval --data`. `data_cache` is then a temporary folder."""
+        self.prepare_data(new_run=True)
+        return [self.data("train"), self.data("valid")]
+
+    def load_pretrained(self, model: Any, source: str) -> None:
+        """Load the weights of `--init-from SOURCE`, where `Config.pretrained` has accepted SOURCE."""
+        raise NotImplementedError
+
+    def sample(self, model: Any, options: Any) -> Iterable[str] | None:
+        """Yield text, which is streamed to the terminal or to --out; or write your own files and return None."""
+        raise UserError(f"{type(self).__name__} can't be sampled. Give it a method sample(self, model, options).")
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Add to `folder`, or change it. It already holds model.safetensors, under the model's own names."""

@@ -1,0 +1,137 @@
+"""What a launch asks for, and how that is squared with the run that may already exist.
+
+Later layers win: the recipe's defaults, the preset, what `--init-from` implies, then the values given
+(a config file, then flags). An existing run keeps its stored experiment, and only what was *given* is
+compared with it, so a command still resumes its run after a default or a preset has changed.
+"""
+
+import dataclasses
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paceline.core.config import Config, Execution, flag
+from paceline.core.errors import UserError
+from paceline.core.run import Run
+from paceline.core.source import RecipeSource
+from paceline.core.values import field_types, plain, suggestion, updated
+
+EXECUTION = frozenset(field_types(Execution))
+
+
+@dataclass(frozen=True)
+class Request:
+    source: RecipeSource
+    out: str
+    preset: str | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    resume: bool = False
+    """True for `paceline resume`, where `steps` is a new length and no experiment is restated."""
+
+    def experiment(self, defaults: Config) -> dict[str, Any]:
+        """The experiment values given, in the form that a run stores."""
+        given = {name: value for name, value in self.values.items() if name not in EXECUTION}
+        if given.get("epochs") is not None and "steps" in given:
+            raise UserError("--steps and --epochs both give the run's length. Give one of them.")
+        for name in given.keys() - field_types(type(defaults)):
+            known = map(flag, [*field_types(type(defaults)), *EXECUTION])
+            raise UserError(f"There is no setting {flag(name)}. {suggestion(flag(name), known)}")
+        given = {name: plain(value) for name, value in given.items()}
+        if given.get("data"):
+            given["data"] = absolute(given["data"])
+        if given.get("init_from") and Path(given["init_from"]).expanduser().exists():
+            given["init_from"] = absolute(given["init_from"])
+        return given
+
+
+def preset_values(defaults: Config, name: str | None) -> dict[str, Any]:
+    if name is None:
+        return {}
+    presets = Config.presets | defaults.presets
+    if name not in presets:
+        raise UserError(f"There is no preset {name}. {suggestion(name, presets)}")
+    return presets[name]
+
+
+def new_config(request: Request, defaults: Config) -> Config:
+    """The experiment of a run that doesn't exist yet."""
+    for name in EXECUTION & field_types(type(defaults)).keys():
+        raise UserError(f"The recipe's setting {name} has the name of paceline's {flag(name)}. Rename it.")
+    given = request.experiment(defaults)
+    preset = {k: v for k, v in preset_values(defaults, request.preset).items() if k not in EXECUTION}
+    origin = given.get("init_from") or preset.get("init_from") or defaults.init_from
+    if not origin:
+        layers = [preset, given]
+    elif not (parent := Run(origin)).exists():
+        layers = [preset, defaults.pretrained(origin), given]
+    elif parent.source().name == request.source.name:
+        layers = [_stored_values(defaults, parent.record()) | {"init_from": origin}, preset, given]
+    else:
+        layers = [preset, given]
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values |= {"epochs": None} | layer if "steps" in layer else layer
+    return updated(defaults, values)
+
+
+def stored_config(defaults: Config, record: dict[str, Any]) -> Config:
+    """A run's experiment, at its present length."""
+    return updated(defaults, _stored_values(defaults, record) | {"steps": record["steps"]})
+
+
+def resumed_config(request: Request, defaults: Config, run: Run) -> Config:
+    """The experiment of an existing run. A request that describes another one is refused."""
+    record, given = run.record(), request.experiment(defaults)
+    if request.source.name != record["recipe"]["name"]:
+        raise UserError(f"{run} is a run of {run.source()}, not of {request.source}. Choose another --out.")
+    if not request.resume:
+        _refuse_changes(request, given, defaults, run, record)
+    config = stored_config(defaults, record)
+    # Data may move. Its content is compared, not its path.
+    return dataclasses.replace(config, data=given.get("data", config.data))
+
+
+def execution_for(request: Request, defaults: Config, run: Run) -> Execution:
+    """The flags given, over the last attempt's, over the preset's."""
+    if earlier := run.last_attempt().get("execution"):
+        earlier = {name: value for name, value in earlier.items() if name in EXECUTION - {"stop_at"}}
+    else:
+        preset = preset_values(defaults, request.preset)
+        earlier = {name: value for name, value in preset.items() if name in EXECUTION - {"micro_batch"}}
+    return updated(Execution(), earlier | {k: v for k, v in request.values.items() if k in EXECUTION})
+
+
+def _refuse_changes(
+    request: Request, given: dict[str, Any], defaults: Config, run: Run, record: dict[str, Any]
+) -> None:
+    stored = plain(defaults) | record["config"]
+    unstated = plain(defaults) | preset_values(defaults, request.preset)
+    asked = {name: plain(unstated[name]) for name in record["given"] if name in unstated} | given
+    asked.pop("data", None)
+    if asked.get("steps") in record["lengths"]:
+        del asked["steps"]
+    if (origin := given.get("init_from")) and (stored["init_from"] or "").endswith(os.path.normpath(origin)):
+        del asked["init_from"]  # a relative path whose folder has since been deleted
+    changes = {name: (stored[name], value) for name, value in asked.items() if value != stored[name]}
+    if request.preset != record["preset"]:
+        changes = {"preset": (record["preset"], request.preset)} | changes
+    if not changes:
+        return
+    listed = "; ".join(f"{flag(name)} was {old}, is now {new}" for name, (old, new) in changes.items())
+    resume = f"paceline resume {shlex.quote(str(run))}"
+    remedy = f"To go on as it was: {resume}"
+    if changes.keys() <= {"steps", "epochs"}:
+        remedy = f"To change its length: {resume} --steps {given.get('steps', 'N')}"
+    raise UserError(f"{run} was started with other settings: {listed}. For a new run, choose another --out. {remedy}")
+
+
+def _stored_values(defaults: Config, record: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings, less any that its recipe no longer has."""
+    return {name: value for name, value in record["config"].items() if name in field_types(type(defaults))}
+
+
+def absolute(path: str) -> str:
+    """So that a run can be resumed from any working directory. A URL stays as it is."""
+    return path if "://" in path else os.path.normpath(Path(path).expanduser().absolute())

@@ -1,0 +1,103 @@
+"""The run directory: where things are, who may write there, and what it says. docs/formats.md has the layout."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from paceline.core.errors import UserError
+from paceline.core.files import read_record, write_json
+from paceline.core.lock import exclusive, foreign_file
+from paceline.core.source import RecipeSource
+
+FORMAT = 1
+
+
+class Run:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(path)  # as the user wrote it, for messages
+        self.path = Path(path).expanduser().absolute()
+        self.assets = self.path / "assets"
+        self.data = self.path / "data"
+        self.checkpoints = self.path / "checkpoints"
+
+    def __str__(self) -> str:
+        return self.name
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def record(self) -> dict[str, Any]:
+        if not self.exists():
+            raise UserError(f"{self} is not a paceline run: it has no run.json. Give the --out of a train command.")
+        return read_record(self.path / "run.json", FORMAT)
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        write_json(self.path / "run.json", {"format": FORMAT, **record})
+
+    def source(self) -> RecipeSource:
+        return RecipeSource(**self.record()["recipe"])
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def saved_steps(self) -> list[int]:
+        return _numbers(self.checkpoints, r"step-(\d{8,})")
+
+    def attempts(self) -> list["Attempt"]:
+        folder = self.path / "attempts"
+        found = (Attempt(folder / f"{number:03d}") for number in _numbers(folder, r"(\d{3,})"))
+        return [attempt for attempt in found if attempt.file.exists()]
+
+    def last_attempt(self) -> dict[str, Any]:
+        """The record of the newest attempt; empty if there is none."""
+        attempts = self.attempts()
+        return attempts[-1].record() if attempts else {}
+
+    def new_attempt(self, record: dict[str, Any]) -> "Attempt":
+        folder = self.path / "attempts"
+        attempt = Attempt(folder / f"{max(_numbers(folder, '([0-9]+)'), default=0) + 1:03d}")
+        attempt.path.mkdir(parents=True)
+        write_json(attempt.file, {"format": FORMAT, **record})
+        return attempt
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the only launch that writes here."""
+        if not self.exists():
+            if self.saved_steps():
+                raise UserError(f"{self} has checkpoints but no run.json. Restore it, or choose another --out.")
+            if other := foreign_file(self.path, ours=(self.assets.name, self.data.name)):
+                raise UserError(f"{self} is not a run, and holds files such as {other}. Choose another --out.")
+        with exclusive(self.path):
+            try:
+                yield
+            finally:
+                for folder in (self.assets, self.data):
+                    if folder.is_dir() and not any(folder.iterdir()):
+                        folder.rmdir()
+
+
+class Attempt:
+    """One launch of a run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = path / "attempt.json"
+        self.metrics = path / "metrics.jsonl"
+
+    def events(self, rank: int) -> Path:
+        return self.path / f"events-{rank:05d}.jsonl"
+
+    def record(self) -> dict[str, Any]:
+        return read_record(self.file, FORMAT)
+
+    def update(self, **values: Any) -> None:
+        write_json(self.file, self.record() | values)
+
+
+def _numbers(folder: Path, pattern: str) -> list[int]:
+    names = (path.name for path in folder.iterdir()) if folder.is_dir() else ()
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(pattern, name)))

@@ -1,0 +1,115 @@
+"""Where a run's recipe comes from, and how to import it again. Importing runs the user's code."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from paceline.core.config import Config
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.core.values import suggestion
+
+_importing: list[str] = []
+
+
+@dataclass(frozen=True)
+class RecipeSource:
+    """A built-in recipe's name, or a class's name and its file."""
+
+    name: str
+    file: str | None = None
+    built_in: bool = False
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "RecipeSource":
+        kind = type(recipe)
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)  # a notebook has none
+        return cls(kind.__name__, str(Path(file).resolve()) if file else None)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.name}" if self.file else self.name
+
+
+def import_recipe(source: RecipeSource) -> Recipe:
+    """An instance of a user's recipe."""
+    if source.file is None or not Path(source.file).is_file():
+        where = f"{source.file} doesn't exist" if source.file else "it was not defined in a file"
+        raise UserError(
+            f"Can't import the recipe {source.name}: {where}. Name its place as FILE.py:{source.name}"
+            " (for an existing run, with --recipe)."
+        )
+    _importing.append(source.file)
+    try:
+        module = _import_file(Path(source.file))
+    finally:
+        _importing.pop()
+    recipes = {
+        name: value
+        for name, value in vars(module).items()
+        if inspect.isclass(value) and issubclass(value, Recipe) and value is not Recipe
+    }
+    if source.name not in recipes:
+        hint = suggestion(source.name, recipes) if recipes else "Define one at the top level of the file."
+        raise UserError(f"{source.file} has no subclass of paceline.Recipe named {source.name}. {hint}")
+    try:
+        inspect.signature(recipes[source.name]).bind()
+    except TypeError:
+        raise UserError(
+            f"{source.name}() needs arguments, so it can't be built from the command line."
+            " Move them into its config, or give them defaults."
+        ) from None
+    return recipes[source.name]()
+
+
+def refuse_while_importing() -> None:
+    """Stop a recipe's file from starting a run when `eval` or `resume` only wants its class."""
+    if _importing:
+        raise UserError(
+            f"{_importing[-1]} calls paceline.train() when it is imported."
+            ' Put that call under: if __name__ == "__main__":'
+        )
+
+
+def defaults_of(recipe: Recipe) -> Config:
+    """A recipe's default settings, once it is seen to be whole."""
+    name = type(recipe).__name__
+    if not isinstance(recipe, Recipe):
+        raise UserError(f"Expected an instance of a subclass of paceline.Recipe, but got {recipe!r}.")
+    for method in ("model", "data", "loss"):
+        found = getattr(recipe, method)
+        if not callable(found) or getattr(found, "__func__", None) is getattr(Recipe, method):
+            raise UserError(f"{name} has no method {method}(). A recipe needs model(), data() and loss().")
+    config = recipe.config() if inspect.isclass(recipe.config) else recipe.config
+    if not isinstance(config, Config) or "__dataclass_fields__" not in vars(type(config)):
+        raise UserError(f"{name}.config must be a @dataclass(frozen=True) that inherits from paceline.Config.")
+    return config
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file as `python FILE` would see it: its neighbours, or its package, can be imported."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").exists():
+        root, parts = root.parent, [root.name, *parts]
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    if all(part.isidentifier() for part in parts):
+        name = ".".join(parts)
+        try:
+            found = importlib.util.find_spec(name)
+        except (ImportError, ValueError):
+            found = None
+        if found and found.origin and Path(found.origin).resolve() == path:
+            return importlib.import_module(name)
+    # The file's name is no module name, or another module has it.
+    name = f"paceline_recipe_{zlib.crc32(bytes(path)):08x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise UserError(f"{path} is not a Python file. Name a recipe as FILE.py:Class.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
