@@ -1,0 +1,1 @@
+"""Preparing data, and deciding which samples make up each step. NumPy only."""

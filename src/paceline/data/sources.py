@@ -1,0 +1,115 @@
+"""Finding the files that a user names, opening them whatever their compression, and noticing when they change."""
+
+import bz2
+import glob
+import gzip
+import lzma
+import os
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from paceline.core.errors import UserError, require
+from paceline.core.files import sha256_of
+from paceline.core.lock import LOCK
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
+_ALWAYS_HASHED = 2**26  # below this size, hashing is quicker than wondering about timestamps
+
+
+class Missing(UserError):
+    """A source names nothing that exists."""
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """A file as it was when we read it."""
+
+    path: str
+    size: int
+    modified_ns: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: Path) -> "Stamp":
+        status = path.stat()
+        return cls(str(path), status.st_size, status.st_mtime_ns, sha256_of(path))
+
+    def matches(self, path: Path) -> bool:
+        """Whether `path` has the same content. A moved, copied or touched file has."""
+        status = path.stat()
+        if status.st_size != self.size:
+            return False
+        untouched = self.size > _ALWAYS_HASHED and status.st_mtime_ns == self.modified_ns
+        return untouched or sha256_of(path) == self.sha256
+
+
+def find_files(sources: Sequence[str]) -> list[Path]:
+    """The files named by paths, folders and globs: in the order given, sorted within each, and each once."""
+    files: dict[Path, None] = {}
+    for source in sources:
+        path = Path(source).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if not matches:
+            raise Missing(f"Nothing was found at {source}. Give a file, a folder, or a quoted glob.")
+        found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+        if not found:
+            raise UserError(f"{source} holds no files. Give the folder that has the data.")
+        for file in found:
+            if not file.is_file():
+                raise UserError(f"{file} is not a regular file. Save the data to a file, and give that.")
+            files[file.absolute()] = None
+    return list(files)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    """A folder's files, leaving out hidden ones and whatever paceline itself has written there."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        real = Path(parent).resolve()
+        if LOCK in names or real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(_visible, folders))
+        yield from (path for name in sorted(filter(_visible, names)) if (path := Path(parent, name)).is_file())
+
+
+def _visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix under any compression's, in lower case: ".jsonl" for "A.JSONL.gz"."""
+    name = Path(path.name.lower())
+    return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+
+
+@contextmanager
+def open_content(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    """A file's content, decompressed if its first bytes call for it, and the raw file under it."""
+    with path.open("rb") as raw:
+        magic = raw.peek(10)[:10]
+        content: Any = raw
+        damage: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError)
+        if magic.startswith(b"\x1f\x8b"):
+            content = gzip.GzipFile(fileobj=raw)
+        elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
+            content = bz2.BZ2File(raw)
+        elif magic.startswith(b"\xfd7zXZ\x00"):
+            content = lzma.LZMAFile(raw)  # noqa: SIM115
+        elif magic[:4] == b"\x28\xb5\x2f\xfd" or magic[1:4] == b"\x2a\x4d\x18":  # a frame, or a skippable one
+            module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+            zstd = require(module, f"Reading {path}", extra="zstd", package="backports.zstd")
+            content, damage = zstd.ZstdFile(raw), (*damage, zstd.ZstdError)
+        try:
+            yield content, raw
+        except damage as error:
+            if content is raw:
+                raise
+            raise UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None

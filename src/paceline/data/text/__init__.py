@@ -1,0 +1,1 @@
+"""Text into token ids: read, cut, tokenise in parallel, and store."""

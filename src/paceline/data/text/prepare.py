@@ -1,0 +1,209 @@
+"""`prepare text`: files in, token ids out, in constant memory and on every core.
+
+One thread reads pieces, a pool tokenises them (the tokenisers release the GIL), and the results are appended in
+order. Every second or so the tokens are synced and the reader's position goes into the manifest, which is all
+that a killed job needs in order to go on. The manifest gets its fingerprint last, and only then is it complete.
+"""
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from paceline.core.config import flag
+from paceline.core.console import Progress, say, short_number
+from paceline.core.errors import UserError
+from paceline.core.lock import exclusive, foreign_file
+from paceline.core.machine import usable_cores
+from paceline.data.sources import Stamp, find_files
+from paceline.data.text.corpus import MANIFEST, is_prepared, read_manifest, write_manifest
+from paceline.data.text.decode import BLOCK_BYTES
+from paceline.data.text.options import TextOptions
+from paceline.data.text.read import Piece, Position, Reader
+from paceline.data.text.tokenizer import Characters, HuggingFace, Ids, Tokenizer, load_tokenizer, named_tokenizer
+from paceline.data.text.tokens import CHECKSUMS, TOKENS, TokenWriter, id_type
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+_COMMIT_SECONDS = 1.0
+_BPE_SAMPLE = 2**25  # characters to learn a BPE from
+_FILES = ("tokenizer.json", "tokenizer_config.json", TOKENS, CHECKSUMS)
+
+
+def prepare_text(
+    sources: Sequence[str],
+    out: Path,
+    options: TextOptions,
+    *,
+    tokenizer: Tokenizer | None = None,
+    overwrite: bool = False,
+    skip_bad_lines: bool = False,
+) -> dict[str, Any]:
+    """Prepare `sources` into `out`, or finish doing so, or find it done. Returns the manifest.
+
+    A given `tokenizer` is used in place of the one that the options name.
+    """
+    reader = Reader(find_files(sources), options.text_field, skip_bad_lines)
+    if not is_prepared(out) and (other := foreign_file(out, _FILES)):
+        raise UserError(f"{out} holds other files, such as {other}. Name a new or empty folder.")
+    with exclusive(out):
+        manifest = read_manifest(out) if is_prepared(out) else None
+        if manifest and (difference := _difference(manifest, reader.files, options, tokenizer)):
+            if "fingerprint" in manifest and not overwrite:
+                raise Changed(out, difference)
+            say(f"Preparing the text anew: {difference}.")
+            (out / MANIFEST).unlink()
+            manifest = None
+        if manifest and "fingerprint" in manifest:
+            return manifest
+        if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"]):
+            say(f"Going on from token {manifest['tokens']:,}.")
+            tokenizer = load_tokenizer(out)
+        else:
+            stamps = _stamps(reader.files)
+            tokenizer = tokenizer or _make_tokenizer(reader, options)
+            tokenizer.encode("")  # a missing package shows now, and the pool's threads share one encoder
+            tokenizer.save(out)
+            manifest = {
+                "options": asdict(options),
+                "tokenizer": {"name": tokenizer.name, "size": tokenizer.size, "digest": tokenizer.digest()},
+                "dtype": id_type(tokenizer.size),
+                "tokens": 0,
+                "documents": 0,
+                "problems": {},
+                "position": Position(),
+                "sources": [asdict(stamp) for stamp in stamps],
+            }
+            write_manifest(out, manifest)
+        _tokenize(reader, tokenizer, out, manifest)
+        return _finish(out, manifest, options)
+
+
+class Changed(UserError):
+    """Finished data is there already, but it isn't what was asked for."""
+
+    def __init__(self, out: Path, difference: str) -> None:
+        super().__init__(f"{out} was prepared otherwise: {difference}. Choose another --out, or delete that folder.")
+        self.difference = difference
+
+
+def _difference(
+    manifest: dict[str, Any], files: Sequence[Path], options: TextOptions, tokenizer: Tokenizer | None
+) -> str | None:
+    for name, value in asdict(options).items():
+        if manifest["options"].get(name, value) != value:
+            return f"{flag(name)} was {manifest['options'][name]}, is now {value}"
+    if tokenizer and tokenizer.digest() != manifest["tokenizer"]["digest"]:
+        return "the tokeniser is another"
+    stamps = [Stamp(**source) for source in manifest["sources"]]
+    if len(stamps) != len(files):
+        odd = sorted({stamp.path for stamp in stamps} ^ set(map(str, files)))
+        return f"there were {len(stamps)} files and are now {len(files)} (see {odd[0]})"
+    for stamp, file in zip(stamps, files, strict=True):
+        if not stamp.matches(file):
+            return f"{file} has changed" if stamp.path == str(file) else f"{file} differs from {stamp.path}"
+    return None
+
+
+def _stamps(files: Sequence[Path]) -> list[Stamp]:
+    stamps = []
+    with Progress("Reading", len(files)) as progress:
+        for stamp in _in_parallel(Stamp.of, files):
+            stamps.append(stamp)
+            progress.update(len(stamps), f"{len(stamps)} of {len(files)} files")
+    return stamps
+
+
+def _make_tokenizer(reader: Reader, options: TextOptions) -> Tokenizer:
+    if options.tokenizer == "chars":
+        return Characters.of("".join(piece.documents) for piece in _shown("Finding the alphabet", reader))
+    if options.tokenizer == "bpe":
+        say(f"Learning a vocabulary of {options.vocab_size:,}.")
+        return HuggingFace.trained_on(_sample(reader), options.vocab_size)
+    return named_tokenizer(options.tokenizer)
+
+
+def _sample(reader: Reader) -> Iterator[str]:
+    """A bounded amount of text, from the starts of files that are spread over the whole set."""
+    total = sum(file.stat().st_size for file in reader.files)
+    stride = min(total // _BPE_SAMPLE, len(reader.files) * BLOCK_BYTES // _BPE_SAMPLE)
+    files, left = reader.files[:: max(1, stride)], _BPE_SAMPLE
+    for index, file in enumerate(files):
+        share = left // (len(files) - index)
+        for piece in replace(reader, files=[file]).pieces():
+            yield from piece.documents
+            size = sum(map(len, piece.documents))
+            share, left = share - size, left - size
+            if share <= 0:
+                break
+
+
+def _shown(title: str, reader: Reader, start: Position = Position()) -> Generator[Piece]:  # noqa: B008
+    total = sum(file.stat().st_size for file in reader.files)
+    with Progress(title, total) as progress:
+        for piece in reader.pieces(start):
+            progress.update(piece.bytes_read, f"{short_number(piece.bytes_read)}B of {short_number(total)}B")
+            yield piece
+
+
+def _tokenize(reader: Reader, tokenizer: Tokenizer, out: Path, manifest: dict[str, Any]) -> None:
+    def encode(piece: Piece) -> tuple[Piece, Ids | None, int]:
+        if not piece.documents:
+            return piece, None, 0
+        unknown = tokenizer.unknown("".join(piece.documents)).total()
+        return piece, tokenizer.encode_documents(piece.documents, piece.context), unknown
+
+    problems = Counter(manifest["problems"])
+    commit_at = time.monotonic() + _COMMIT_SECONDS
+    pieces = _shown("Tokenising", reader, Position(*manifest["position"]))
+    with closing(TokenWriter(out, manifest["dtype"], manifest["tokens"])) as writer, closing(pieces):
+        for piece, ids, unknown in _in_parallel(encode, pieces):
+            if ids is not None:
+                if manifest["documents"] and not piece.context:
+                    writer.append(tokenizer.separator)
+                writer.append(ids)
+                manifest["documents"] += len(piece.documents) - bool(piece.context)
+            problems += Counter(piece.problems | {"characters left out because the tokeniser lacks them": unknown})
+            manifest.update(tokens=writer.count, position=piece.after, problems=dict(problems))
+            if (now := time.monotonic()) >= commit_at:
+                writer.sync()
+                write_manifest(out, manifest)
+                # A slow disk, or a manifest of a million files, makes commits rarer and not the job slower.
+                commit_at = time.monotonic() + max(_COMMIT_SECONDS, 50 * (time.monotonic() - now))
+        manifest["fingerprint"] = writer.finish()
+
+
+def _finish(out: Path, manifest: dict[str, Any], options: TextOptions) -> dict[str, Any]:
+    total = manifest["tokens"]
+    if total < 2:
+        source = manifest["sources"][0]["path"]
+        raise UserError(
+            f"{source} gives {total} tokens, and at least 2 are needed. Give plain text, JSONL or Parquet that"
+            " isn't empty; unpack an archive first."
+        )
+    del manifest["position"]
+    valid = min(math.ceil(round(total * options.valid_share, 6)), options.valid_cap)
+    manifest["train_tokens"] = total - valid
+    write_manifest(out, manifest)
+    for problem, count in manifest["problems"].items():
+        say(f"Note: {count:,} {problem}.")
+    return manifest
+
+
+def _in_parallel(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """Like `map`, on every core, with only a few items in memory at once."""
+    cores = usable_cores()
+    with ThreadPoolExecutor(cores) as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

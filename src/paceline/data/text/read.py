@@ -1,0 +1,170 @@
+"""Plain text, JSONL and Parquet as one stream of bounded pieces that can be tokenised independently.
+
+A plain file is one document; so is each line of JSONL and each row of Parquet. A long plain file is cut only
+where no token can span the cut, so the pieces give the tokens that the whole would.
+"""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from paceline.core.errors import UserError, require
+from paceline.data.sources import inner_suffix, open_content
+from paceline.data.text.decode import BLOCK_BYTES, SNIFF_BYTES, Block, Encoding, blocks, sniff
+
+LONGEST_LINE = 2**28  # characters in one line of JSONL, or in one JSON file
+LONGEST_WORD = 2**20  # a run of characters with no boundary in it is cut regardless after this many
+
+_CONTEXT = 64
+# Searched for from the end, best first: a single space between words; any white space after a non-space;
+# punctuation after a letter or digit, for minified code and for scripts that use no spaces.
+_BOUNDARIES = [
+    re.compile(f"(?s:.*){before}(?={after})")
+    for before, after in ((r"[^\W_]", r" \S"), (r"\S", r"[ \t\r\n]"), (r"[^\W_]", "[!-/:-@\u3001\u3002\uff0c]"))
+]
+
+
+class Position(NamedTuple):
+    """Where reading goes on. All that is needed to resume."""
+
+    file: int = 0
+    offset: int = 0  # bytes of content, or rows of Parquet
+    line: int = 0
+    context: str = ""  # the end of what has been read of an unfinished document
+
+
+@dataclass(frozen=True)
+class Piece:
+    documents: list[str]
+    context: str  # if not empty, the first document continues this text
+    after: Position
+    bytes_read: int  # of all the files as they lie on disk, for the progress bar
+    problems: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Reader:
+    files: Sequence[Path]
+    field: str = "text"
+    skip_bad_lines: bool = False
+
+    def pieces(self, start: Position = Position()) -> Iterator[Piece]:  # noqa: B008
+        bytes_before = sum(path.stat().st_size for path in self.files[: start.file])
+        for index in range(start.file, len(self.files)):
+            path = self.files[index]
+            at = start if index == start.file else Position(index)
+            with open_content(path) as (content, raw):
+                for documents, after, problems in self._read(path, content, content is not raw, at):
+                    yield Piece(documents, at.context, after, bytes_before + raw.tell(), problems)
+                    at = after
+            bytes_before += path.stat().st_size
+
+    def _read(
+        self, path: Path, content: BinaryIO, compressed: bool, at: Position
+    ) -> Iterator[tuple[list[str], Position, dict[str, int]]]:
+        head = content.read(SNIFF_BYTES)
+        if head.startswith(b"PAR1") and (b"\0" in head or inner_suffix(path) == ".parquet"):
+            for documents, rows in self._parquet(path, content, compressed, at.offset):
+                yield documents, Position(at.file, rows), {}
+        elif inner_suffix(path) == ".parquet":
+            raise UserError(f"{path} is not a Parquet file. If it is a Git LFS pointer, download the real file.")
+        elif (encoding := sniff(head, path)) is None:
+            if not at.offset:
+                yield [], Position(at.file, 1), {"files left out because they aren't text": 1}
+        elif inner_suffix(path) in (".jsonl", ".ndjson", ".json"):
+            yield from self._json(path, content, head, encoding, at)
+        else:
+            for block in blocks(content, path, encoding.name, at.offset or encoding.skip, _between_words):
+                yield [block.text], Position(at.file, block.end, 0, block.text[-_CONTEXT:]), _repairs(block)
+
+    def _json(
+        self, path: Path, content: BinaryIO, head: bytes, encoding: Encoding, at: Position
+    ) -> Iterator[tuple[list[str], Position, dict[str, int]]]:
+        start = head[encoding.skip :].decode(encoding.name, "ignore").lstrip()
+        # An array, or an object laid out over many lines, is one JSON value and has to be read whole.
+        whole = inner_suffix(path) == ".json" and re.match(r"\[|\{\s*\n", start)
+
+        def cut(text: str) -> int:
+            length = 0 if whole else text.rfind("\n") + 1
+            if not length and len(text) > LONGEST_LINE:
+                raise UserError(
+                    f"{path} holds a JSON value of over {LONGEST_LINE:,} characters. Write one document on"
+                    " each line, for example with: jq -c '.[]'"
+                )
+            return length
+
+        number = at.line
+        for block in blocks(content, path, encoding.name, at.offset or encoding.skip, cut):
+            documents, problems = [], _repairs(block)
+            for line in [block.text] if whole else block.text.removesuffix("\n").split("\n"):
+                number += 1
+                try:
+                    if line.strip():
+                        value = json.loads(line.lstrip("\ufeff"), strict=False)
+                        rows = value if whole and isinstance(value, list) else [value]
+                        documents += [text for text in map(self._text_of, rows) if text]
+                except (ValueError, RecursionError) as error:
+                    if not self.skip_bad_lines:
+                        reason = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+                        raise UserError(
+                            f"{path}, line {number + getattr(error, 'lineno', 1) - 1}: {reason}. Mend it, or leave"
+                            " out such lines with: paceline prepare text --skip-bad-lines"
+                        ) from None
+                    problems["bad lines left out"] = problems.get("bad lines left out", 0) + 1
+            yield documents, Position(at.file, block.end, number), problems
+
+    def _text_of(self, row: Any) -> str | None:
+        if isinstance(row, dict):
+            row = row[self.field if self.field in row else self._column(list(row))]
+        if row is not None and not isinstance(row, str):
+            raise ValueError(f"expected text, or an object with text under {self.field!r}, not {str(row)[:40]}")
+        # JSON can spell half of a surrogate pair, which is no character.
+        return row if row is None or row.isascii() else row.encode("utf-8", "replace").decode()
+
+    def _column(self, names: list[str]) -> str:
+        close = [name for name in names if name.strip().lower() == self.field.lower()]
+        if self.field in names or len(close) == 1:
+            return self.field if self.field in names else close[0]
+        raise ValueError(f"no field {self.field!r} among {names[:12]}; name the right one with --text-field")
+
+    def _parquet(self, path: Path, content: BinaryIO, compressed: bool, skip: int) -> Iterator[tuple[list[str], int]]:
+        arrow, parquet = (require(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
+        with ExitStack() as stack:
+            if compressed:  # Parquet is read from its end, which a compressed stream can't do well
+                content.seek(0)
+                shutil.copyfileobj(content, content := stack.enter_context(tempfile.TemporaryFile()))
+            try:
+                table = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+                column, row = self._column(table.schema_arrow.names), 0
+                for index in range(table.num_row_groups):
+                    group = table.metadata.row_group(index)
+                    if row + group.num_rows <= skip or not group.num_rows:
+                        row += group.num_rows
+                        continue
+                    rows = min(max(1, BLOCK_BYTES * group.num_rows // max(group.total_byte_size, 1)), 4096)
+                    for batch in table.iter_batches(rows, [index], [column], use_threads=False):
+                        row += batch.num_rows
+                        if row > skip:
+                            yield ([text for text in map(self._text_of, batch.column(0).to_pylist()) if text], row)
+            except (arrow.ArrowException, OSError) as error:
+                raise UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
+            except ValueError as error:
+                raise UserError(f"{path}: {error}.") from None
+
+
+def _between_words(text: str) -> int:
+    for start in (max(0, len(text) - 2048), 0):
+        for boundary in _BOUNDARIES:
+            if match := boundary.match(text, start):
+                return match.end()
+    return len(text.removesuffix("\r")) if len(text) >= LONGEST_WORD else 0
+
+
+def _repairs(block: Block) -> dict[str, int]:
+    return {"bytes that aren't UTF-8 were read as Windows-1252": block.repaired} if block.repaired else {}

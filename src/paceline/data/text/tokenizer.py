@@ -1,0 +1,270 @@
+"""Tokenisers: characters, bytes, GPT-2's BPE (run by tiktoken) and any of Hugging Face's.
+
+Every kind is stored as a Hugging Face `tokenizer.json`, so an exported model loads with its tokeniser, and
+beside it a `tokenizer_config.json` that says which of the classes here runs it. Text stays text: a special
+token's name in a document is encoded as ordinary characters.
+"""
+
+import codecs
+import functools
+import itertools
+import json
+import os
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.errors import UserError, require
+from paceline.core.files import check_format, json_digest, write_atomically, write_json
+from paceline.core.hub import model_file
+
+Ids = NDArray[np.uint32]
+
+FORMAT = 1
+END_OF_TEXT = "<|endoftext|>"
+_GPT2_WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
+
+
+class Tokenizer:
+    """`definition` is the text of a tokenizer.json. `end` is the token between documents; else it's a newline."""
+
+    kind: ClassVar[str]
+    size: int  # one more than the largest id
+
+    def __init__(self, name: str, definition: str, end: str | None = None) -> None:
+        self.name, self.definition, self.end = name, definition, end
+        self.end_id: int | None = None
+
+    def encode(self, text: str) -> Ids:
+        raise NotImplementedError
+
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Decode ids as they come, holding back an unfinished character. They follow the ids `after`."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for token in ids:
+            yield decoder.decode(self._bytes_of(token))
+        yield decoder.decode(b"", final=True)
+
+    def _bytes_of(self, token: int) -> bytes:
+        raise NotImplementedError
+
+    def unknown(self, text: str) -> Counter[str]:
+        """The characters that `encode` leaves out."""
+        return Counter()
+
+    @functools.cached_property
+    def separator(self) -> Ids:
+        return self.encode("\n") if self.end_id is None else np.array([self.end_id], np.uint32)
+
+    def encode_documents(self, documents: list[str], context: str = "") -> Ids:
+        """The documents' ids, with the separator between them. The first one continues `context`."""
+        return self.encode("\n".join(documents))
+
+    def vocabulary(self) -> Any:
+        """Equal for two tokenisers whose ids mean the same."""
+        return json.loads(self.definition)["model"]["vocab"]
+
+    def digest(self) -> str:
+        return json_digest([self.definition, self.end])
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / "tokenizer.json", self.definition)
+        ours = {"format": FORMAT, "kind": self.kind, "name": self.name, "digest": self.digest()}
+        theirs = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        write_json(folder / "tokenizer_config.json", theirs | {"eos_token": self.end, "paceline": ours})
+
+
+class Characters(Tokenizer):
+    kind = "chars"
+
+    def __init__(self, name: str, definition: str, end: str | None = None) -> None:
+        super().__init__(name, definition, end)
+        self._alphabet = list(self.vocabulary())
+        self.size = len(self._alphabet)
+        # The last entry stands for every code point past the alphabet's.
+        self._ids = np.full(max(map(ord, self._alphabet)) + 2, self.size, np.uint32)
+        self._ids[list(map(ord, self._alphabet))] = np.arange(self.size)
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Characters":
+        seen = np.zeros(0x110000, bool)
+        seen[ord("\n")] = True
+        for text in texts:
+            seen[_code_points(text)] = True
+        return cls("chars", _without_merges(map(chr, np.flatnonzero(seen)), None, {"type": "Fuse"}))
+
+    def encode(self, text: str) -> Ids:
+        ids = self._ids.take(_code_points(text), mode="clip")
+        return ids[ids < self.size]
+
+    def unknown(self, text: str) -> Counter[str]:
+        points = _code_points(text)
+        return Counter(map(chr, points[self._ids.take(points, mode="clip") == self.size]))
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self._alphabet[token].encode()
+
+
+class Bytes(Tokenizer):
+    kind = "bytes"
+    size = 256
+
+    @classmethod
+    def create(cls) -> "Bytes":
+        level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        return cls("bytes", _without_merges(_byte_characters(), level, level))
+
+    def encode(self, text: str) -> Ids:
+        return np.frombuffer(text.encode("utf-8", "replace"), np.uint8).astype(np.uint32)
+
+    def _bytes_of(self, token: int) -> bytes:
+        return bytes([token])
+
+
+class Gpt2(Tokenizer):
+    """GPT-2's vocabulary under tiktoken, which is about three times as fast as the tokenizers library."""
+
+    kind = "gpt2"
+    size = 50257
+
+    def __init__(self, name: str, definition: str, end: str | None = END_OF_TEXT) -> None:
+        super().__init__(name, definition, end)
+        self.end_id = self.size - 1
+        # Many short documents go through in one call, joined by a marker that no text can hold by chance.
+        self._marker = f"<|{uuid.uuid4().hex}|>"
+
+    @functools.cached_property
+    def _encoding(self) -> Any:
+        tiktoken = require("tiktoken", "GPT-2's tokeniser")
+        to_bytes = {ord(character): byte for byte, character in enumerate(_byte_characters())}
+        ranks = {
+            word.translate(to_bytes).encode("latin-1"): i for word, i in self.vocabulary().items() if i != self.end_id
+        }
+        return tiktoken.Encoding(
+            "gpt2", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens={self._marker: self.end_id}
+        )
+
+    def encode(self, text: str) -> Ids:
+        return self._encoding.encode_to_numpy(text, allowed_special="all", disallowed_special=())
+
+    def encode_documents(self, documents: list[str], context: str = "") -> Ids:
+        return self.encode(self._marker.join(documents))
+
+    def _bytes_of(self, token: int) -> bytes:
+        return END_OF_TEXT.encode() if token == self.end_id else self._encoding.decode_single_token_bytes(token)
+
+
+class HuggingFace(Tokenizer):
+    kind = "tokenizers"
+
+    def __init__(self, name: str, definition: str, end: str | None = None) -> None:
+        super().__init__(name, definition, end)
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # we bring the threads, and fork later
+        library = require("tokenizers", f"The tokeniser {name}")
+        try:
+            self._tokenizer = library.Tokenizer.from_str(definition)
+        except Exception as error:  # the library raises nothing more specific
+            raise UserError(f"{name} is not a Hugging Face tokeniser ({error}). Give a tokenizer.json.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self._tokenizer.encode_special_tokens = True
+        self.size = max(self._tokenizer.get_vocab().values()) + 1
+        candidates = [end] if end else [END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]"]
+        self.end = next((word for word in candidates if self._tokenizer.token_to_id(word) is not None), None)
+        self.end_id = self._tokenizer.token_to_id(self.end) if self.end else None
+
+    @classmethod
+    def trained_on(cls, texts: Iterable[str], size: int) -> "HuggingFace":
+        """A byte-level BPE in GPT-2's style, so any text can be encoded."""
+        library = require("tokenizers", "Training a BPE")
+        tokenizer = library.Tokenizer(library.models.BPE())
+        tokenizer.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = library.decoders.ByteLevel()
+        trainer = library.trainers.BpeTrainer(
+            vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=_byte_characters(), show_progress=False
+        )
+        tokenizer.train_from_iterator(texts, trainer)
+        return cls("bpe", tokenizer.to_str(), END_OF_TEXT)
+
+    def encode(self, text: str) -> Ids:
+        return self.encode_documents([text])
+
+    def encode_documents(self, documents: list[str], context: str = "") -> Ids:
+        # Many tokenisers treat the start of a text specially, so a continuation is encoded after its context.
+        lead, first, *others = self._lists([context, context + documents[0], *documents[1:]])
+        first = first[len(lead) :] if first[: len(lead)] == lead else self._lists(documents[:1])[0]
+        separator = self.separator.tolist() if others else []
+        return np.fromiter(itertools.chain(first, *(separator + ids for ids in others)), np.uint32)
+
+    def _lists(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        # A token's text can depend on the one before it, so each is decoded in the company of a few others.
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
+        shown, held = list(after[-8:]), []
+        for token in ids:
+            held.append(token)
+            text = decode(shown + held)[len(decode(shown)) :]
+            if not text.endswith("\ufffd") or len(held) >= 4:
+                yield text
+                shown, held = (shown + held)[-8:], []
+        yield decode(shown + held)[len(decode(shown)) :]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists()
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    """The tokeniser that `save` wrote into a folder."""
+    try:
+        config = json.loads((folder / "tokenizer_config.json").read_bytes())
+        ours, definition = config["paceline"], (folder / "tokenizer.json").read_bytes().decode()
+        check_format(folder / "tokenizer_config.json", ours["format"], FORMAT)
+        if ours["digest"] == json_digest([definition, config["eos_token"]]):
+            kinds = {kind.kind: kind for kind in (Characters, Bytes, Gpt2, HuggingFace)}
+            return kinds[ours["kind"]](ours["name"], definition, config["eos_token"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        pass
+    raise UserError(f"The tokeniser in {folder} is missing or damaged. Restore its two files from a copy.")
+
+
+def named_tokenizer(name: str) -> Tokenizer:
+    """A tokeniser that needs no training: bytes, gpt2, a tokenizer.json, or a model's folder or name."""
+    if name == "bytes":
+        return Bytes.create()
+    file = Path(name).expanduser()
+    found = file if file.is_file() else model_file(name, "tokenizer.json")
+    if found is None:
+        raise UserError(f"{name} has no tokenizer.json. Give --tokenizer chars, bytes, gpt2, bpe, or a model with one.")
+    definition = found.read_bytes().decode("utf-8-sig", "replace")
+    if name == "gpt2":
+        return Gpt2(name, definition)
+    config = None if file.is_file() else model_file(name, "tokenizer_config.json")
+    settings = json.loads(config.read_bytes()) if config else {}
+    if config and "paceline" in settings:
+        return load_tokenizer(config.parent)
+    end = settings.get("eos_token")
+    return HuggingFace(name, definition, end["content"] if isinstance(end, dict) else end)
+
+
+def _code_points(text: str) -> Ids:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+
+
+def _byte_characters() -> list[str]:
+    """The printable character by which byte-level vocabularies spell each byte."""
+    spare = map(chr, itertools.count(256))
+    return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(spare) for byte in range(256)]
+
+
+def _without_merges(symbols: Iterable[str], pre_tokenizer: Any, decoder: Any) -> str:
+    model = {"type": "BPE", "vocab": {symbol: index for index, symbol in enumerate(symbols)}, "merges": []}
+    parts = {"normalizer": None, "pre_tokenizer": pre_tokenizer, "post_processor": None, "decoder": decoder}
+    return json.dumps({"version": "1.0", "added_tokens": [], **parts, "model": model})

@@ -1,0 +1,100 @@
+"""Token ids on disk: one flat little-endian file, and a CRC-32 for each 4 KiB of it in a second file.
+
+Every read is checked, so damage stops a run and is never trained on. Reads go through `pread` and not a memory
+map, so a process stays small however much it has read, and a failing disk is an error rather than a SIGBUS.
+"""
+
+import os
+import weakref
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.errors import UserError
+from paceline.core.files import sha256_of
+
+TOKENS, CHECKSUMS = "tokens.bin", "tokens.crc"
+_PAGE = 4096
+
+
+def id_type(vocabulary: int) -> str:
+    """The narrowest type that holds every id."""
+    return "<u1" if vocabulary <= 2**8 else "<u2" if vocabulary <= 2**16 else "<u4"
+
+
+class TokenWriter:
+    """Appends to what `count` tokens are already there. Anything after those, from a killed job, is dropped."""
+
+    def __init__(self, folder: Path, dtype: str, count: int) -> None:
+        self.count, self._dtype, self._folder = count, np.dtype(dtype), folder
+        self._tokens, self._checksums = (folder / TOKENS).open("a+b"), (folder / CHECKSUMS).open("ab")
+        size = count * self._dtype.itemsize
+        self._tokens.truncate(size)
+        self._checksums.truncate(size // _PAGE * 4)
+        self._unchecked = os.pread(self._tokens.fileno(), size % _PAGE, size - size % _PAGE)
+
+    @staticmethod
+    def holds(folder: Path, dtype: str, count: int) -> bool:
+        size = count * np.dtype(dtype).itemsize
+        needed = {folder / TOKENS: size, folder / CHECKSUMS: size // _PAGE * 4}
+        return all(path.exists() and path.stat().st_size >= least for path, least in needed.items())
+
+    def append(self, ids: NDArray[np.uint32]) -> None:
+        data = ids.astype(self._dtype).tobytes()
+        self._tokens.write(data)
+        data = self._unchecked + data
+        whole = len(data) - len(data) % _PAGE
+        self._checksums.write(_checksums(memoryview(data)[:whole]))
+        self._unchecked = data[whole:]
+        self.count += len(ids)
+
+    def sync(self) -> None:
+        for file in (self._tokens, self._checksums):
+            file.flush()
+            os.fsync(file.fileno())
+
+    def finish(self) -> str:
+        """Complete the files, and return a fingerprint of the tokens."""
+        self._checksums.write(_checksums(memoryview(self._unchecked)))
+        self.sync()
+        return sha256_of(self._folder / CHECKSUMS)
+
+    def close(self) -> None:
+        self._tokens.close()
+        self._checksums.close()
+
+
+class TokenFile:
+    def __init__(self, folder: Path, dtype: str, count: int) -> None:
+        self._folder, self._dtype, self.count = folder, np.dtype(dtype), count
+        size = count * self._dtype.itemsize
+        self._files = []
+        for name, expected in ((TOKENS, size), (CHECKSUMS, -(-size // _PAGE) * 4)):
+            if not (folder / name).is_file() or (folder / name).stat().st_size != expected:
+                raise self._damaged(f"{name} is missing or has the wrong size")
+            self._files.append(os.open(folder / name, os.O_RDONLY))
+            weakref.finalize(self, os.close, self._files[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenFile, (self._folder, self._dtype.str, self.count)  # a spawned worker opens its own
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        width = self._dtype.itemsize
+        first, end = start * width // _PAGE, -(-stop * width // _PAGE)
+        data = os.pread(self._files[0], (end - first) * _PAGE, first * _PAGE)
+        if _checksums(memoryview(data)) != os.pread(self._files[1], (end - first) * 4, first * 4):
+            raise self._damaged(f"the checksum near token {start:,} is wrong")
+        return np.frombuffer(data, self._dtype, stop - start, start * width - first * _PAGE)
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(
+            f"The prepared text in {self._folder} is damaged: {reason}. Delete that folder and prepare it again;"
+            " the same text gives the same tokens, so runs on it can go on."
+        )
+
+
+def _checksums(data: memoryview) -> bytes:
+    return b"".join([zlib.crc32(data[at : at + _PAGE]).to_bytes(4, "little") for at in range(0, len(data), _PAGE)])
