@@ -1,0 +1,169 @@
+"""One launch of a run, on one rank: set everything up in order, run the loop, and record how it ended."""
+
+import dataclasses
+import platform
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import Any
+
+import torch
+
+import paceline
+from paceline.core.config import Execution
+from paceline.core.console import Progress, mute, say, short_number
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.core.request import Request
+from paceline.core.run import Attempt, Run
+from paceline.core.source import defaults_of
+from paceline.core.summary import best_validation
+from paceline.core.values import plain, updated
+from paceline.data.plan import Plan, Sweep
+from paceline.engine import opening
+from paceline.engine.checkpoint.saver import Saver, tidy
+from paceline.engine.checkpoint.state import restore
+from paceline.engine.choices import Choice, choose_all
+from paceline.engine.device import hardware_name, pick_device
+from paceline.engine.group import Group
+from paceline.engine.journal import Journal
+from paceline.engine.loader import Fetcher, Loader
+from paceline.engine.loop import run_loop, steps
+from paceline.engine.metrics import Metrics
+from paceline.engine.objective import Objective, build_model
+from paceline.engine.process import keep_freed_memory, share_cores
+from paceline.engine.step import Learner
+from paceline.engine.tasks import SideWork
+from paceline.launch.ranks import Place
+from paceline.launch.signals import StopRequest
+from paceline.timing.spans import Spans
+
+
+def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
+    if place.rank:
+        mute()
+    keep_freed_memory()
+    share_cores(place.local_world)
+    run, defaults, group = Run(request.out), defaults_of(recipe), Group(place)
+    with ExitStack() as stack:
+        group.first(lambda: stack.enter_context(run.locked()))
+        opened = group.first(lambda: opening.open_run(request, defaults, run))
+        if opened is None:
+            return
+        _require_shared(run, group)
+        device = group.each(lambda: pick_device(opened.execution.device, place))[place.rank]
+
+        opening.attach(recipe, updated(defaults, opened.settings), run)
+        group.first(lambda: opening.prepare(recipe, run, new=opened.new))
+        splits = opening.open_splits(recipe)
+        if opened.new:
+            recipe.config = updated(recipe.config, {"steps": opening.steps_for(recipe.config, splits["train"].samples)})
+        model = build_model(recipe)
+        if not opened.start:
+            opening.load_origin(recipe, model)
+        group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model))
+
+        objective = Objective(recipe, model.to(device), device)
+        limit = defaults.presets.get(request.preset or "", {}).get("micro_batch")
+        choices = choose_all(objective, splits["train"], opened, limit, group)
+        spans = Spans()
+        learner = Learner(objective, place.world, spans)
+        if opened.start:
+            restore(learner, run.checkpoint(opened.start))
+
+        execution = dataclasses.replace(opened.execution, procs=place.local_world)
+        stop = stack.enter_context(StopRequest())
+        attempt = group.first(lambda: _begin(run, opened.start, execution, choices, objective, place))
+        with _recording_failure(attempt):
+            _train(run, attempt, learner, splits, opened.start, execution, choices, stop, group, spans)
+        group.first(lambda: _end(run, attempt, recipe.config.steps))
+
+
+def _train(
+    run: Run,
+    attempt: Attempt,
+    learner: Learner,
+    splits: dict[str, Fetcher],
+    start: int,
+    execution: Execution,
+    choices: dict[str, Choice],
+    stop: StopRequest,
+    group: Group,
+    spans: Spans,
+) -> None:
+    config, device = learner.config, learner.objective.device
+    micro_batch, workers = choices["micro_batch"].value, choices["workers"].value
+    numbers = range(start + 1, min(config.steps, execution.stop_at or config.steps) + 1)
+    plan = Plan(splits["train"].samples, config.batch_size, micro_batch, config.seed, group.rank, group.world)
+    best = group.first(lambda: best_validation(run))
+    with ExitStack() as stack:
+        train = Loader(
+            splits["train"], plan.micro_batches(numbers[0], numbers[-1]), workers * bool(plan.per_step), device
+        )
+        loaded = iter(stack.enter_context(closing(train)))  # workers fork here, before our own threads start
+        valid = None
+        if "valid" in splits:
+            sweep = Sweep(splits["valid"].samples, micro_batch, config.seed, group.rank, group.world)
+            valid = stack.enter_context(closing(Loader(splits["valid"], sweep, workers, device)))
+        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, numbers[0], spans)))
+        saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
+        progress = stack.enter_context(Progress("Training", numbers[-1], start))
+        metrics = Metrics(group, journal, progress, plan, config.steps, learner.objective.recipe.unit)
+        side = SideWork(learner, execution, group, metrics, journal, saver, valid, best)
+        wishes = side.wishes | {"stop": lambda: stop.requested}
+        spans.begin()
+        training = steps(learner, loaded, plan.per_step, numbers, wishes, group, spans)
+        run_loop(map(metrics.add, training), side.tasks, spans)
+        saver.wait()
+
+
+def _require_shared(run: Run, group: Group) -> None:
+    if not all(group.gather(run.path.is_dir())):
+        raise UserError(f"Not every rank can see {run.path}. Put --out on a file system that all nodes share.")
+
+
+def _begin(
+    run: Run, start: int, execution: Execution, choices: dict[str, Choice], objective: Objective, place: Place
+) -> Attempt:
+    record, hardware, threads = run.record(), hardware_name(objective.device), torch.get_num_threads()
+    details: dict[str, Any] = {
+        "state": "running",
+        "start": start,
+        "began": time.time(),
+        "execution": plain(execution),
+        "choices": {name: choice._asdict() for name, choice in choices.items()},
+        "world": place.world,
+        "threads": threads,
+        "hardware": hardware,
+        "versions": {"paceline": paceline.__version__, "torch": torch.__version__, "python": platform.python_version()},
+    }
+    attempt = run.new_attempt(details)
+    tidy(run, start, aside=attempt.path / "damaged")
+    say(
+        f"{f'Resuming {run} from step {start} of' if start else f'Training {run} for'} {record['steps']} steps:"
+        f" {short_number(record['parameters'])} parameters, {record['data']['train']['samples']:,} training samples,"
+        f" on {hardware} ({place.world} x {threads} threads)."
+    )
+    for name, choice in choices.items():
+        if choice.automatic:
+            say(f"  {name.replace('_', '-')} {choice.value}: {choice.reason}")
+    return attempt
+
+
+def _end(run: Run, attempt: Attempt, length: int) -> None:
+    step = run.saved_steps()[-1]
+    attempt.update(state="finished" if step == length else "stopped", ended=time.time())
+    if step < length:
+        say(f"Saved and stopped at step {step} of {length}. To go on: paceline resume {shlex.quote(str(run))}")
+
+
+@contextmanager
+def _recording_failure(attempt: Attempt) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(OSError, UserError):  # the disk may be why we are here
+            if attempt.record()["state"] == "running":  # the first rank to fail knows the cause
+                attempt.update(state="failed", error=str(error) or type(error).__name__, ended=time.time())
+        raise

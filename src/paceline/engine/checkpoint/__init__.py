@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors shards under a checksummed manifest. docs/formats.md describes them."""

@@ -1,0 +1,216 @@
+"""What "auto" means for the micro-batch, the workers, the precision and compiling, and why.
+
+A choice is made once and stored with its reason. A resume reuses it unless the hardware forces a change. The
+default is left only for a gain so clear that timing noise can't decide what a command computes.
+"""
+
+import functools
+import itertools
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.machine import usable_cores
+from paceline.data.plan import Plan
+from paceline.engine.batches import shapes
+from paceline.engine.device import hardware_name
+from paceline.engine.group import Group
+from paceline.engine.loader import Fetcher
+from paceline.engine.objective import Objective
+from paceline.engine.opening import Opening
+from paceline.engine.precision import matmul_gain
+from paceline.engine.trial import Trial
+
+_SMALL_MODEL = 100_000  # parameters. Below this, a pass on a CPU is mostly overhead, and its timing mostly noise.
+_SHORT_PASS = 0.01  # seconds; likewise
+_CLEAR_MATMUL_GAIN, _CLEAR_PASS_GAIN, _CLEAR_COMPILE_GAIN = 1.5, 1.15, 1.1
+# Before compiling anything: the seconds that it may take, and the most of a pass that it tends to save.
+_COMPILE_SECONDS, _COMPILE_SAVES = 60, {"cpu": 0.15, "cuda": 0.35}
+_SLOW_FETCH = 0.005  # seconds for a micro-batch, past which workers are worth their start-up on a CPU
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+    automatic: bool = True
+
+
+def choose_micro_batch(batch_size: int, world: int, limit: int | None) -> Choice:
+    share = -(-batch_size // world)
+    if limit is None or share <= limit:
+        return Choice(share, f"the batch of {batch_size} over {world} rank{'s' * (world > 1)}")
+    passes = -(-share // limit)
+    return Choice(-(-share // passes), f"even pieces within the preset's limit of {limit}")
+
+
+def choose_workers(fetcher: Fetcher, plan: Plan, device: torch.device, local_world: int) -> Choice:
+    """This choice can't change a result, so it is made afresh at each launch."""
+    spare = max(1, min(4, usable_cores() // local_world - 1))
+    if device.type == "cuda":
+        return Choice(spare, "to keep the GPU fed")
+    times = []
+    for micro in itertools.islice(plan.micro_batches(1, 2), 2):
+        began = time.perf_counter()
+        fetcher.fetch(micro)
+        times.append(time.perf_counter() - began)
+    return Choice(spare if min(times) > _SLOW_FETCH else 0, f"a micro-batch loads in {min(times) * 1000:.1f} ms")
+
+
+class Chooser:
+    """The choices that need the model. Rank 0 makes them for all."""
+
+    def __init__(self, objective: Objective, fetcher: Fetcher, plan: Plan) -> None:
+        self._objective, self._fetcher, self._plan = objective, fetcher, plan
+        self._device = objective.device
+        self._small = self._device.type == "cpu" and sum(p.numel() for p in objective.parameters()) < _SMALL_MODEL
+
+    @functools.cached_property
+    def _trial(self) -> Trial:
+        whole = Plan(self._plan.samples, self._plan.micro_batch, self._plan.micro_batch, self._plan.seed)
+        return Trial(self._objective, self._fetcher.fetch(whole.batch(1)))
+
+    def precision(self) -> Choice:
+        if self._small:
+            return Choice("fp32", f"a model of under {_SMALL_MODEL:,} parameters gains nothing from 16 bits on a CPU")
+        if any(parameter.dtype == torch.float64 for parameter in self._objective.parameters()):
+            return Choice("fp32", "the model has float64 weights, which autocast leaves alone")
+        findings = []
+        for precision in ("bf16",) if self._device.type == "cpu" else ("bf16", "fp16"):
+            gain = self._trial.cached(f"{precision} matmul", functools.partial(matmul_gain, self._device, precision))
+            findings.append(f"{precision} multiplies matrices at {gain:.2f}x the speed of fp32 here")
+            if gain < _CLEAR_MATMUL_GAIN:
+                continue
+            # On a GPU that settles it, and a pass in float32 might not even fit. A CPU may lose it all to casts.
+            if self._device.type == "cpu":
+                gain = self._trial.cached(f"{precision} pass", functools.partial(self._pass_gain, precision))
+                findings[-1] += f", and runs this model at {gain:.2f}x"
+            if gain >= _CLEAR_PASS_GAIN:
+                return Choice(precision, findings[-1])
+        return Choice("fp32", "; ".join(findings))
+
+    def _pass_gain(self, precision: str) -> float:
+        try:
+            before = self._trial.seconds()
+            self._objective.precision = precision
+            return before / self._trial.seconds()
+        except RuntimeError:
+            return 0.0  # an operation that autocast can't handle; a fault in fp32 too shows in the first step
+        finally:
+            self._objective.precision = "fp32"
+
+    def compile(self, steps_left: int) -> Choice:
+        kind = self._device.type
+        if self._small or kind not in _COMPILE_SAVES:
+            return Choice("off", "the model is too small to gain" if self._small else f"untried on {kind}")
+        passes = steps_left * self._plan.per_step
+        eager = self._trial.cached(f"{self._objective.precision} eager", self._trial.seconds)
+        saving = passes * eager * _COMPILE_SAVES[kind]
+        if saving < 2 * _COMPILE_SECONDS:
+            return Choice(
+                "off", f"it would save at most {math.ceil(saving)} s of this run, and may take {_COMPILE_SECONDS} s"
+            )
+        if kind == "cpu" and eager < _SHORT_PASS:
+            return Choice("off", f"a pass of {eager * 1000:.1f} ms is too short to show a clear gain")
+        batches = map(self._fetcher.fetch, itertools.islice(self._plan.micro_batches(1, 8), 8))
+        if len({str(shapes(loaded.batch)) for loaded in batches}) > 2:  # a step's last may be a short one
+            return Choice("off", "the batches vary in shape, and recompiling would cost exact resume")
+
+        def measure() -> float:
+            if failure := self.try_compiling():
+                raise _CannotCompile(failure)
+            return self._trial.seconds()
+
+        try:
+            gain = eager / self._trial.cached(f"{self._objective.precision} compiled", measure)
+        except _CannotCompile as failure:
+            return Choice("off", str(failure))
+        return Choice("on" if gain >= _CLEAR_COMPILE_GAIN else "off", f"a compiled pass runs at {gain:.2f}x the speed")
+
+    def try_compiling(self) -> str | None:
+        """Compile, and run one pass. Returns None, or a line that says why it failed."""
+        if self._objective.is_compiled:
+            return None
+        say("Compiling the model.")
+        logging.disable(logging.CRITICAL)  # torch logs pages about a failure before it raises it
+        try:
+            self._objective.compile_blocks()
+            self._trial.run()
+        except UserError:
+            raise
+        except Exception as error:
+            self._objective.drop_compiled()
+            return f"compiling failed ({_one_line(error)}), so the model runs eagerly"
+        finally:
+            logging.disable(logging.NOTSET)
+        return None
+
+
+class _CannotCompile(Exception):
+    """Carries a failure past the cache, which should not remember it."""
+
+
+def _one_line(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    telling = (line for line in lines if "fatal error" in line)  # such as a missing Python.h
+    return next(telling, lines[1] if lines[0].endswith(":") and lines[1:] else lines[0])[-200:]
+
+
+def choose_all(
+    objective: Objective, fetcher: Fetcher, opened: Opening, limit: int | None, group: Group
+) -> dict[str, Choice]:
+    """Settle every choice, the same on all ranks, and leave `objective` set up accordingly."""
+    asked, config = opened.execution, objective.recipe.config
+    earlier = {name: Choice(**choice) for name, choice in opened.last_attempt.get("choices", {}).items()}
+    earlier = {name: choice for name, choice in earlier.items() if choice.automatic and name != "workers"}
+    choices = {}
+
+    def settle(name: str, choose: Callable[[], Choice]) -> Any:
+        value = getattr(asked, name)
+        choices[name] = (
+            Choice(value, "as asked", False) if value != "auto" else earlier.get(name) or group.first(choose)
+        )
+        return choices[name].value
+
+    micro_batch = settle("micro_batch", lambda: choose_micro_batch(config.batch_size, group.world, limit))
+    micro_batch = min(micro_batch, config.batch_size)
+    plan = Plan(fetcher.samples, config.batch_size, micro_batch, config.seed, 0, group.world)
+    _warn_of_waste(plan)
+    settle("workers", lambda: choose_workers(fetcher, plan, objective.device, group.place.local_world))
+
+    chooser = Chooser(objective, fetcher, plan)
+    if (kept := earlier.get("precision")) and asked.precision == "auto" and kept.value != "fp32":
+        moved = opened.last_attempt["hardware"] != hardware_name(objective.device)
+        if group.first(lambda: moved and matmul_gain(objective.device, kept.value) < 1):
+            say(f"The run's {kept.value} is slow or missing on this hardware, so the precision is chosen anew.")
+            del earlier["precision"]
+    objective.precision = settle("precision", chooser.precision)
+
+    wanted = settle("compile", lambda: chooser.compile(config.steps - opened.start)) == "on"
+    if wanted and (failure := next(filter(None, group.gather(chooser.try_compiling())), None)):
+        choices["compile"] = Choice("off", failure)
+    if choices["compile"].value == "off":
+        objective.drop_compiled()
+    return choices
+
+
+def _warn_of_waste(plan: Plan) -> None:
+    pieces = -(-plan.batch_size // plan.micro_batch)
+    if pieces < plan.world:
+        say(
+            f"Warning: a batch of {plan.batch_size} makes {pieces} micro-batch{'es' * (pieces > 1)} of"
+            f" {plan.micro_batch}, so {plan.world - pieces} of the {plan.world} ranks will idle."
+            " Lower --micro-batch, or use fewer ranks."
+        )
+    elif pieces % plan.world:
+        say(
+            f"Warning: {pieces} micro-batches don't divide over {plan.world} ranks, so some ranks will idle for part"
+            " of each step. Choose a --micro-batch that divides the batch over the ranks."
+        )
+    if plan.batch_size > plan.samples:
+        say(f"Warning: the batch of {plan.batch_size} exceeds the {plan.samples} training samples, so it repeats them.")

@@ -1,0 +1,41 @@
+"""Which device a rank uses. ROCm builds of torch call their devices "cuda" too."""
+
+import torch
+
+from paceline.core.errors import UserError
+from paceline.core.machine import cpu_name
+from paceline.launch.ranks import Place
+
+
+def pick_device(asked: str, place: Place) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if asked == "auto":
+        asked = next(kind for kind, found in available.items() if found and (kind != "mps" or place.world == 1))
+    if not available[asked]:
+        raise UserError(
+            f"--device is {asked}, but torch {torch.__version__} finds no such device here. Use --device auto,"
+            " or check the driver and that this build of torch is for your GPU."
+        )
+    if asked == "mps" and place.world > 1:
+        raise UserError("Several ranks can't share an MPS device. Use --procs 1, or --device cpu.")
+    if asked != "cuda":
+        return torch.device(asked)
+    count = torch.cuda.device_count()
+    # A scheduler may show each of its tasks one GPU, which is then number 0 whatever the local rank.
+    if place.local_world > count:
+        raise UserError(f"{place.local_world} ranks need a GPU each, and there are {count}. Use --procs {count}.")
+    device = torch.device("cuda", place.local_rank % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return cpu_name() if device.type == "cpu" else f"{cpu_name()} (MPS)"
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device. Only for the measurements before training."""
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()

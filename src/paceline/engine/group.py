@@ -1,0 +1,76 @@
+"""The ranks of a job, and the few ways in which their hosts talk. With one rank, none of it touches the network.
+
+These collectives run over gloo on the host, even in a GPU job, so agreeing on something never waits for a device.
+"""
+
+import atexit
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from paceline.core.errors import RunError, UserError
+from paceline.launch.ranks import Place
+
+T = TypeVar("T")
+
+_PATIENT = timedelta(days=7)  # rank 0 may be preparing 300 GB. A peer that dies is noticed at once regardless.
+
+
+class Group:
+    def __init__(self, place: Place) -> None:
+        self.place, self.rank, self.world = place, place.rank, place.world
+        self._group: Any = None
+        if self.world == 1:
+            return
+        if not dist.is_initialized():
+            dist.init_process_group("gloo", place.rendezvous, rank=place.rank, world_size=place.world)
+            atexit.register(_leave)
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENT)
+
+    def another(self) -> "Group":
+        """The same ranks on a channel of their own, for use by another thread."""
+        return Group(self.place)
+
+    def sum(self, values: Sequence[float]) -> Sequence[float]:
+        if self.world == 1:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._group)
+        return totals.numpy().tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.world == 1:
+            return [value]
+        values: list[Any] = [None] * self.world
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Every rank's result of `action`. If it fails on any rank, it fails on all."""
+        if self.world == 1:
+            return [action()]
+        try:
+            outcome: tuple[Any, Exception | None] = (action(), None)
+        except (UserError, RunError) as error:
+            outcome = (None, UserError(*error.args) if isinstance(error, UserError) else error)
+        except OSError as error:
+            outcome = (None, error)
+        outcomes = self.gather(outcome)
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [result for result, _ in outcomes]
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 alone, and give its result, or its failure, to all."""
+        result: Any = self.each(action if self.rank == 0 else lambda: None)[0]
+        return result
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,85 @@
+"""An attempt's logs: metrics and TensorBoard on rank 0, and spans on every rank. Written off the training thread."""
+
+import json
+import math
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from paceline.core.errors import RunError
+from paceline.core.run import FORMAT, Attempt, Run
+from paceline.timing.spans import Spans
+from paceline.trackers.tensorboard import TensorBoard
+
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class Journal:
+    def __init__(self, run: Run, attempt: Attempt, rank: int, first_step: int, spans: Spans) -> None:
+        self._attempt, self._spans = attempt, spans
+        self._thread = ThreadPoolExecutor(1, "paceline-journal")
+        self._pending: list[Future[None]] = []
+        self._events = attempt.events(rank).open("a")
+        self._events.write(_line(spans.header | {"rank": rank}))
+        self._metrics = self._board = None
+        if rank == 0:
+            self._metrics = attempt.metrics.open("a")
+            self._metrics.write(_line({"format": FORMAT}))
+            self._board = TensorBoard(run.path / "tensorboard", attempt.path.name, first_step)
+
+    def write(self, rows: list[dict[str, Any]]) -> None:
+        """Queue rows of metrics, with the spans so far. An earlier write's failure is raised here."""
+        while self._pending and self._pending[0].done():
+            self._pending.pop(0).result()
+        self._pending.append(self._thread.submit(self._write, rows, self._spans.take()))
+
+    def sync(self) -> Future[None]:
+        """Done once all that is queued is on the disk. A checkpoint waits for this, so its losses are never lost."""
+        return self._thread.submit(lambda: os.fsync(self._metrics.fileno()) if self._metrics else None)
+
+    def close(self) -> None:
+        self._pending.append(self._thread.submit(self._write, [], self._spans.take()))
+        self._thread.shutdown()
+        for file in (self._events, self._metrics, self._board):
+            with suppress(OSError):  # it was flushed, or the failure to flush it is raised next
+                if file:
+                    file.close()
+        for write in self._pending:
+            write.result()
+
+    def _write(self, rows: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
+        try:
+            if self._metrics and self._board:
+                self._metrics.writelines(map(_line, rows))
+                self._metrics.flush()
+                for row in rows:
+                    self._board.log(row["time"], row["step"], _scalars(row))
+                self._board.flush()
+            self._events.writelines(map(_line, records))
+            self._events.flush()
+        except OSError as error:
+            raise RunError(
+                f"Can't write the logs in {self._attempt.path}: {error.strerror}. Make room, and resume."
+            ) from None
+
+
+def _scalars(row: dict[str, Any]) -> dict[str, float]:
+    scalars = {f"train/{name}": row[name] for name in ("lr", "gradient_norm", "per_second") if name in row}
+    for split in ("train", "valid"):
+        scalars |= {f"{split}/{name}": value for name, value in row.get(split, {}).items() if name != "count"}
+    return {tag: value for tag, value in scalars.items() if value is not None}
+
+
+def _line(record: dict[str, Any]) -> str:
+    try:
+        return _to_json(record) + "\n"
+    except ValueError:
+        return _to_json(finite(record)) + "\n"
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

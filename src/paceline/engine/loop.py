@@ -1,0 +1,60 @@
+"""The training loop: a generator of steps, and a plain list of tasks that run between them."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from paceline.engine.group import Group
+from paceline.engine.loader import Loaded
+from paceline.engine.step import Learner, Outcome
+from paceline.timing.spans import Spans
+
+
+class Step(NamedTuple):
+    number: int
+    counted: float  # what the loss was over, on all ranks together
+    outcome: Outcome
+    ended: float  # by the wall clock
+    wishes: frozenset[str]  # what any rank asked for
+    last: bool  # of this attempt
+
+
+class Task(NamedTuple):
+    """Side work. `due` must give the same answer on every rank, because all of them enter `run`."""
+
+    name: str
+    due: Callable[[Step], bool]
+    run: Callable[[Step], None]
+
+
+def steps(
+    learner: Learner,
+    loaded: Iterator[Loaded],
+    per_step: int,
+    numbers: range,
+    wishes: dict[str, Callable[[], bool]],
+    group: Group,
+    spans: Spans,
+) -> Iterator[Step]:
+    """Train. `wishes` are things that a rank may want for reasons of its own, such as a signal or its clock."""
+    for number in numbers:
+        with spans("input"):
+            micro_batches = list(itertools.islice(loaded, per_step))
+        with spans("peers"):
+            # The hosts' one exchange in a step gives the global count, and makes any rank's wish everybody's.
+            count, *votes = group.sum([sum(m.weight for m in micro_batches), *(wish() for wish in wishes.values())])
+        agreed = frozenset(itertools.compress(wishes, votes))
+        outcome = learner.step(number, micro_batches, count)
+        yield Step(number, count, outcome, time.time(), agreed, last="stop" in agreed or number == numbers[-1])
+        if "stop" in agreed:
+            return
+
+
+def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans) -> None:
+    for step in training:
+        for task in tasks:
+            if task.due(step):
+                with spans(task.name):
+                    task.run(step)
+        spans.end_step(step.number)

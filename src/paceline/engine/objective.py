@@ -1,0 +1,110 @@
+"""A recipe's model and loss as one module, under autocast and optionally compiled.
+
+DDP wraps this and not the model. So the recipe's `loss` gets its own model, which it may call as often as it likes,
+and no wrapper's prefix ever reaches a weight's name.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.engine.precision import autocast
+from paceline.engine.seeding import key_for, seed_host
+
+
+class _Filler:
+    """Stands for a batch on a rank that has nothing to run in this step."""
+
+
+FILLER = _Filler()
+
+
+def build_model(recipe: Recipe) -> nn.Module:
+    seed_host(key_for(recipe.config.seed, "model"))
+    model = recipe.model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{type(recipe).__name__}.model() returned a {type(model).__name__}. Return an nn.Module.")
+    return model if model.training else model.train()  # pretrained models come in evaluation mode
+
+
+class Objective(nn.Module):
+    def __init__(self, recipe: Recipe, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+        super().__init__()
+        self.recipe, self.model, self.device, self.precision = recipe, model, device, precision
+        self._compiled: list[tuple[nn.Module, Any, Any]] = []
+
+    def forward(self, batch: Any) -> dict[str, Tensor]:
+        if batch is FILLER:
+            return {"loss": _NoGradient.apply(*(p for p in self.parameters() if p.requires_grad))}
+        with nullcontext() if self.precision == "fp32" else autocast(self.device, self.precision):
+            result = self.recipe.loss(self.model, batch)
+        means = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if not isinstance(means.get("loss"), Tensor):
+            raise self._bad_loss(f"a {type(result).__name__} with no tensor as its loss")
+        for name, mean in means.items():
+            if isinstance(mean, int | float):
+                means[name] = torch.full((), mean, dtype=torch.float32, device=self.device)
+            elif not isinstance(mean, Tensor) or mean.numel() != 1:
+                raise self._bad_loss(f"{name} of shape {tuple(getattr(mean, 'shape', ()))}, not one number")
+        if torch.is_grad_enabled() and not means["loss"].requires_grad:
+            raise self._bad_loss("a loss that doesn't depend on any trainable weight")
+        return means
+
+    def _bad_loss(self, what: str) -> UserError:
+        return UserError(
+            f"{type(self.recipe).__name__}.loss() returned {what}. Return the mean loss as a tensor,"
+            ' or a dict of means that holds "loss".'
+        )
+
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self._compiled)
+
+    def compile_blocks(self) -> None:
+        """Compile the recipe's blocks in place. The work happens, or fails, in the next pass."""
+        self._compiled = [
+            (block, block.forward, torch.compile(block.forward)) for block in self.recipe.blocks(self.model)
+        ]
+        self._use_compiled(True)
+
+    def drop_compiled(self) -> None:
+        self._use_compiled(False)
+        self._compiled = []
+
+    def _use_compiled(self, wanted: bool) -> None:
+        for block, eager, compiled in self._compiled:
+            block.forward = compiled if wanted else eager
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No gradients, no dropout, and no second compile for the sake of a validation pass."""
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        self._use_compiled(False)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._use_compiled(True)
+            for module, training in modes:  # a recipe may hold some layers in evaluation mode on purpose
+                module.training = training
+
+
+class _NoGradient(torch.autograd.Function):
+    """Reaches every parameter and gives none a gradient, which is enough for DDP to join the reduction.
+
+    A real batch at zero weight would cost a pass, move BatchNorm's statistics, and could make 0 x NaN.
+    """
+
+    @staticmethod
+    def forward(context: Any, *parameters: Tensor) -> Tensor:
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *_: Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)

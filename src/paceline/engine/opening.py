@@ -1,0 +1,128 @@
+"""Opening a run for a launch: what to train, from which step, and whether there is anything left to do."""
+
+import dataclasses
+import math
+import shlex
+import shutil
+import uuid
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from paceline.core.config import Config, Execution
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.core.request import Request, execution_for, new_config, resumed_config
+from paceline.core.run import Run
+from paceline.core.values import plain
+from paceline.engine.checkpoint.manifest import newest_sound
+from paceline.engine.checkpoint.state import load_weights
+from paceline.engine.fingerprint import check_unchanged, fingerprint
+from paceline.engine.loader import Fetcher
+from paceline.engine.schedule import rate_factor
+
+
+class Opening(NamedTuple):
+    settings: dict[str, Any]  # the experiment as plain values, which any rank's own config class can take
+    execution: Execution
+    start: int  # the steps already done
+    last_attempt: dict[str, Any]
+    new: bool
+
+
+def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
+    """None if there is nothing to do. The caller holds the run's lock. Nothing is changed yet."""
+    execution = execution_for(request, defaults, run)
+    if not run.exists():
+        return Opening(plain(new_config(request, defaults)), execution, 0, {}, new=True)
+    config = resumed_config(request, defaults, run)
+    start = newest_sound(run) or 0
+    if request.resume and request.values.get("steps", config.steps) != config.steps:
+        config = _with_length(config, request.values["steps"], start)
+    resume = f"paceline resume {shlex.quote(str(run))}"
+    if start >= config.steps:
+        say(f"{run} is finished: all {config.steps} steps are done. To extend it: {resume} --steps {2 * config.steps}")
+    elif execution.stop_at is not None and start >= execution.stop_at:
+        say(f"{run} is already at step {start}, and --stop-at is {execution.stop_at}. To go on: {resume}")
+    else:
+        return Opening(plain(config), execution, start, run.last_attempt(), new=False)
+    return None
+
+
+def _with_length(config: Config, steps: int, start: int) -> Config:
+    if steps <= start:
+        raise UserError(f"--steps is {steps}, but the run has done {start}. It is the whole length: give a larger one.")
+    changed = dataclasses.replace(config, steps=steps)
+    before, after = rate_factor(config, max(start, 1)), rate_factor(changed, start + 1)
+    say(
+        f"The length changes from {config.steps} to {steps} steps, and the {config.schedule} schedule with it."
+        f" The learning rate was {before:.1%} of its peak at step {max(start, 1)}, and goes on at {after:.1%}."
+    )
+    return changed
+
+
+def attach(recipe: Recipe, config: Config, run: Run) -> None:
+    """Tell a recipe its run's settings and folders."""
+    recipe.config, recipe.assets, recipe.data_cache = config, run.assets, run.data
+
+
+def prepare(recipe: Recipe, run: Run, *, new: bool) -> None:
+    if new:
+        shutil.rmtree(run.assets, ignore_errors=True)  # of a launch that never got as far as a run.json
+        if (origin := recipe.config.init_from) and Run(origin).exists() and Run(origin).assets.is_dir():
+            shutil.copytree(Run(origin).assets, run.assets)
+    run.assets.mkdir(exist_ok=True)
+    run.data.mkdir(exist_ok=True)
+    recipe.prepare_data(new_run=new)
+
+
+def open_splits(recipe: Recipe) -> dict[str, Fetcher]:
+    splits = {split: fetcher for split in ("train", "valid") if (fetcher := Fetcher.of(recipe, split))}
+    if "train" not in splits:
+        raise UserError(f'{type(recipe).__name__}.data("train") has no samples. Check the data and its path.')
+    return splits
+
+
+def steps_for(config: Config, samples: int) -> int:
+    """A new run's length. Epochs are rounded up to a whole step."""
+    return config.steps if config.epochs is None else math.ceil(round(config.epochs * samples / config.batch_size, 6))
+
+
+def load_origin(recipe: Recipe, model: nn.Module) -> None:
+    """Give a model that has no checkpoint yet the weights of `--init-from`."""
+    if not (origin := recipe.config.init_from):
+        return
+    parent = Run(origin)
+    if not parent.exists():
+        recipe.config.pretrained(origin)  # refuses a run that has gone since this one was created
+        recipe.load_pretrained(model, origin)
+    elif (step := newest_sound(parent)) is None:
+        raise UserError(f"--init-from {origin} has no checkpoint yet. Let it train until it saves one.")
+    else:
+        load_weights(model, parent.checkpoint(step))
+
+
+def record_run(
+    request: Request, run: Run, recipe: Recipe, defaults: Config, splits: dict[str, Fetcher], model: nn.Module
+) -> None:
+    """Create run.json; or check the data against it, and note a new length or new places."""
+    config = recipe.config
+    if run.exists():
+        record = run.record()
+        check_unchanged(record["data"], splits, config.data)
+        record["config"]["data"] = config.data
+        record["lengths"] += [] if config.steps in record["lengths"] else [config.steps]
+    else:
+        record = {
+            "id": uuid.uuid4().hex,
+            "preset": request.preset,
+            "given": sorted(request.experiment(defaults)),
+            "config": plain(config),
+            "lengths": [config.steps],
+            "parameters": sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad),
+            "data": {split: fingerprint(fetcher) for split, fetcher in splits.items()},
+        }
+        if not record["parameters"]:
+            raise UserError(f"{type(recipe).__name__}.model() has no trainable parameters. Check requires_grad.")
+    run.write_record(record | {"recipe": dataclasses.asdict(request.source), "steps": config.steps})

@@ -1,0 +1,34 @@
+"""Number formats: running in one, and measuring what a device gains from one."""
+
+import time
+
+import torch
+
+from paceline.engine.device import synchronize
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    return torch.autocast(device.type, DTYPES[precision])
+
+
+def matmul_gain(device: torch.device, precision: str) -> float:
+    """How many times faster than float32 this device multiplies matrices in a format; 0 if it can't."""
+    size = 256 if device.type == "cpu" else 4096 if device.type == "cuda" else 1024
+    try:
+        return _matmul_seconds(device, "fp32", size) / _matmul_seconds(device, precision, size)
+    except (RuntimeError, TypeError):
+        return 0.0
+
+
+def _matmul_seconds(device: torch.device, precision: str, size: int) -> float:
+    matrix = torch.linspace(-1, 1, size * size, device=device).view(size, size).to(DTYPES[precision])
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 20 and sum(times[1:]) < 0.05):  # the first sets the library up
+        synchronize(device)
+        began = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)
+        synchronize(device)
+        times.append(time.perf_counter() - began)
+    return min(times)

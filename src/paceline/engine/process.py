@@ -1,0 +1,43 @@
+"""Settings of the whole process that make torch start and run faster."""
+
+import ctypes
+import gc
+import importlib
+import os
+import platform
+import sys
+
+from paceline.core.machine import usable_cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def import_torch() -> None:
+    """Import torch with the collector off: it makes a million lasting objects, which needn't ever be scanned."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing a step's activations back to the kernel, only to fault them in again."""
+    if platform.system() != "Linux" or any(name.startswith("MALLOC_") for name in os.environ):
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # glibc's upper limit
+        mallopt(_M_TRIM_THRESHOLD, 2**30)
+
+
+def share_cores(local_world: int) -> int:
+    """Give this rank its share of the cores, unless OMP_NUM_THREADS says otherwise. Returns its threads."""
+    import torch
+
+    share = max(1, min(usable_cores(), torch.get_num_threads()) // local_world)
+    if "OMP_NUM_THREADS" not in os.environ and share != torch.get_num_threads():
+        torch.set_num_threads(share)
+    return torch.get_num_threads()

@@ -1,0 +1,85 @@
+"""The side work between steps: report, save and validate."""
+
+import math
+import time
+from contextlib import nullcontext
+from typing import Any
+
+from paceline.core.config import Execution
+from paceline.core.console import say
+from paceline.engine.checkpoint.saver import Saver
+from paceline.engine.checkpoint.state import capture
+from paceline.engine.evaluate import evaluate
+from paceline.engine.group import Group
+from paceline.engine.journal import Journal
+from paceline.engine.loader import Loader
+from paceline.engine.loop import Step, Task
+from paceline.engine.metrics import Metrics
+from paceline.engine.step import Learner
+
+
+class SideWork:
+    def __init__(
+        self,
+        learner: Learner,
+        execution: Execution,
+        group: Group,
+        metrics: Metrics,
+        journal: Journal,
+        saver: Saver,
+        valid: Loader | None,
+        best: dict[str, Any] | None,
+    ) -> None:
+        self._learner, self._execution, self._group, self._valid = learner, execution, group, valid
+        self._metrics, self._journal, self._saver = metrics, journal, saver
+        self._best_loss = best["loss"] if best else math.inf
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._reserved = False
+        self.wishes = {"report": metrics.wanted, "save": self._overdue}
+        # Saving comes before validating: the two then overlap, and a validation that fails loses no training.
+        self.tasks = [
+            Task("report", lambda step: "report" in step.wishes, self._report),
+            Task("save", self._save_is_due, self._save),
+            Task("evaluate", self._validation_is_due, self._validate),
+        ]
+
+    def _overdue(self) -> bool:
+        return 0 < self._execution.save_minutes * 60 <= time.monotonic() - self._saved_at
+
+    def _save_is_due(self, step: Step) -> bool:
+        return step.last or "save" in step.wishes or _every(self._execution.save_every, step)
+
+    def _validation_is_due(self, step: Step) -> bool:
+        scheduled = step.number == self._learner.config.steps or _every(self._execution.eval_every, step)
+        return scheduled and self._valid is not None and "stop" not in step.wishes
+
+    def _report(self, step: Step) -> None:
+        self._saver.check()
+        self._metrics.report(wait=self._learner.objective.device.type != "cuda")
+        if not self._reserved:  # after the first step, when the optimizer's state exists
+            self._reserved = True
+            self._saver.reserve(capture(self._learner))
+
+    def _save(self, step: Step) -> None:
+        self._metrics.report(wait=True)  # a host sync, and a needed one: a NaN must be seen before it is saved
+        self._saver.save(step.number, capture(self._learner), after=self._journal.sync())
+        self._saved_step, self._saved_at = step.number, time.monotonic()
+
+    def _validate(self, step: Step) -> None:
+        assert self._valid is not None
+        self._metrics.report(wait=True)
+        with self._learner.ema.applied() if self._learner.ema else nullcontext():
+            scores = evaluate(self._learner.objective, self._valid, self._group)
+        self._journal.write([{"step": step.number, "time": time.time(), "valid": scores}])
+        if scores["loss"] is None:
+            return
+        say(f"Step {step.number}: validation " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "count"))
+        if scores["loss"] < self._best_loss:
+            self._best_loss = scores["loss"]
+            if self._saved_step != step.number:
+                self._save(step)
+            self._saver.mark_best(step.number)
+
+
+def _every(interval: int, step: Step) -> bool:
+    return interval > 0 and step.number % interval == 0

@@ -1,0 +1,50 @@
+"""How our processes end: a signal is a request that the loop honours between steps, and no child is orphaned."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+_ECHO_SECONDS = 0.2  # launchers and shells repeat a Ctrl-C to their children; that is not a second one
+
+
+class StopRequest:
+    """While entered, the first signal sets `requested`. A second SIGINT raises KeyboardInterrupt as usual."""
+
+    def __init__(self, then: Callable[[], None] = lambda: None) -> None:
+        self.requested = False
+        self._then = then
+        self._interrupted_at: float | None = None
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, _: object) -> None:
+        if number == signal.SIGINT:
+            self._interrupted_at = self._interrupted_at or time.monotonic()
+            if time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+        self.requested = True
+        self._then()
+
+
+def end_with_parent() -> None:
+    """Make this child process exit as soon as its parent has gone, even after kill -9."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,112 @@
+"""`--procs N`: start N ranks on this machine, watch them, and report the first failure alone.
+
+torchrun is not used here because its store listens on every interface, it kills a rank that is still saving
+30 seconds after a signal, and it buries a one-line message under a traceback for each rank. These ranks meet
+through a file, talk over loopback, and end when the launcher does.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, TypeVar
+
+from paceline.core.errors import RunError, UserError
+from paceline.launch.ranks import Place
+from paceline.launch.signals import StopRequest, end_with_parent
+
+T = TypeVar("T")
+
+
+def run_ranks(job: Callable[[Place], T], procs: int) -> T:
+    """Run a picklable `job` as each of `procs` ranks, and return what rank 0 returns."""
+    context = multiprocessing.get_context("spawn")
+    ranks: list[BaseProcess] = []
+    reports: dict[Connection, int] = {}
+
+    def pass_on() -> None:
+        # Always as SIGTERM: a terminal's Ctrl-C has reached the ranks already, and a second means "at once".
+        for rank in ranks:
+            rank.terminate()
+
+    with tempfile.TemporaryDirectory(prefix="paceline-") as folder, StopRequest(pass_on) as stop:
+        try:
+            for rank in range(procs):
+                place = Place(rank, procs, rank, procs, f"file://{Path(folder, 'store')}")
+                ours, theirs = context.Pipe(duplex=False)
+                process = context.Process(target=_be_rank, args=(job, place, theirs))
+                process.start()
+                theirs.close()
+                ranks.append(process)
+                reports[ours] = rank
+            if stop.requested:
+                pass_on()
+            result = _watch(ranks, reports, stop)
+            for finished in ranks:
+                finished.join()
+            return result
+        finally:
+            for left in ranks:
+                left.kill()
+                left.join()
+
+
+def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopRequest) -> Any:
+    results = {}
+    while reports:
+        # A forked loader worker holds a dead rank's pipes open, so the ranks are polled as well.
+        wait(list(reports), timeout=0.2)
+        failures: list[tuple[float, BaseException]] = []
+        for pipe, rank in list(reports.items()):
+            alive = ranks[rank].is_alive()
+            if alive and not pipe.poll():
+                continue
+            del reports[pipe]
+            try:
+                if not pipe.poll():
+                    raise EOFError
+                failed_at, outcome = pipe.recv()
+            except EOFError:
+                ranks[rank].join()
+                failed_at, outcome = 0.0, _death(rank, ranks[rank].exitcode or 0, stop)
+            if failed_at is None:
+                results[rank] = outcome
+            else:
+                failures.append((failed_at, outcome))
+        if failures:  # the later ones only say that a peer has gone
+            raise min(failures, key=lambda failure: failure[0])[1]
+    return results[0]
+
+
+def _death(rank: int, code: int, stop: StopRequest) -> BaseException:
+    if stop.requested and code in (-signal.SIGTERM, -signal.SIGINT):
+        return KeyboardInterrupt()  # it was still starting
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+    hint = ", which may mean that memory ran out" if code == -signal.SIGKILL else ""
+    return RunError(f"Rank {rank} {how}{hint}. The same command goes on from the newest checkpoint.")
+
+
+def _be_rank(job: Callable[[Place], Any], place: Place, report: Connection) -> None:
+    end_with_parent()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
+    try:
+        report.send((None, job(place)))
+        return
+    except (UserError, RunError, KeyboardInterrupt) as error:
+        failure = UserError(*error.args) if isinstance(error, UserError) else error
+    except Exception:
+        failure = RunError(f"Rank {place.rank} failed.\n{traceback.format_exc().rstrip()}")
+    with suppress(OSError):
+        report.send((time.monotonic(), failure))
+    threading.Event().wait(30)  # for the launcher to end us: leaving first would make the peers fail too

@@ -1,0 +1,69 @@
+"""Scalars as a TensorBoard event file: TFRecord framing around a few protobuf fields.
+
+The encoding is done here because TensorBoard's own writer has to be installed on every training machine, imports
+TensorFlow where it finds it, and holds the GIL several times as long for each value. The tests read these files
+with TensorBoard itself.
+"""
+
+import struct
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, attempt: str, first_step: int) -> None:
+        folder.mkdir(exist_ok=True)
+        now = time.time()
+        self._file = (folder / f"events.out.tfevents.{int(now)}.{attempt}").open("ab")
+        self._write(now, 0, _field(3, b"brain.Event:2"))
+        # SessionLog.START: readers drop what an earlier attempt logged from this step on.
+        self._write(now, first_step, _field(7, b"\x08\x01"))
+
+    def log(self, when: float, step: int, values: Mapping[str, float]) -> None:
+        scalars = (_field(1, _field(1, tag.encode()) + b"\x15" + _float32(value)) for tag, value in values.items())
+        self._write(when, step, _field(5, b"".join(scalars)))
+
+    def flush(self) -> None:
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, when: float, step: int, content: bytes) -> None:
+        event = struct.pack("<Bd", 0x09, when) + b"\x10" + _varint(step) + content
+        length = struct.pack("<Q", len(event))
+        self._file.write(length + _masked_crc(length) + event + _masked_crc(event))
+
+
+def _float32(value: float) -> bytes:
+    return struct.pack("f", value)  # in native mode, a value too large becomes infinity and not an error
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return bytes([number << 3 | 2]) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    groups = bytearray()
+    while value > 0x7F:
+        groups.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes(groups) + bytes([value])
+
+
+def _crc32c_of_byte(value: int) -> int:
+    for _ in range(8):
+        value = value >> 1 ^ 0x82F63B78 * (value & 1)
+    return value
+
+
+_CRC32C = [_crc32c_of_byte(byte) for byte in range(256)]
+
+
+def _masked_crc(data: bytes) -> bytes:
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ crc >> 8
+    crc ^= 0xFFFFFFFF
+    return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
