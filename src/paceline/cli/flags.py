@@ -1,0 +1,104 @@
+"""Dataclasses as flags, through tyro, keeping track of which ones the user gave."""
+
+import dataclasses
+import json
+import sys
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+from paceline.core.config import flag
+from paceline.core.errors import UserError
+from paceline.core.values import field_types, suggestion
+from paceline.launch.ranks import Place, launched_place
+
+
+def wants_help(arguments: Sequence[str]) -> bool:
+    return "-h" in arguments or "--help" in arguments
+
+
+def leading(arguments: list[str], *names: str, usage: str) -> tuple[list[str], list[str]]:
+    """The positional arguments that say what a command acts on, and the rest. Which flags exist depends on them."""
+    arguments = sorted(arguments, key=lambda word: word == "--json")  # it takes no value, so it may stand anywhere
+    first = arguments[: len(names)]
+    if len(first) == len(names) and not any(word.startswith("-") for word in first):
+        return first, arguments[len(names) :]
+    if wants_help(arguments):
+        return [], ["--help"]
+    raise UserError(f"{' and '.join(names)} must come first: paceline {usage} [flags]")
+
+
+def parse(arguments: list[str], usage: str, about: str, **groups: Any) -> dict[str, dict[str, Any]]:
+    """Parse flags for several settings dataclasses at once. Returns, for each, the values that were given.
+
+    The instances supply the defaults that --help shows. Their own checks run later, on all layers together.
+    """
+    owners = {name: group for group, settings in groups.items() for name in field_types(type(settings))}
+    known = {flag(name): name for name in owners}
+    known |= {flag(f"no_{n}"): n for s in groups.values() for n, kind in field_types(type(s)).items() if kind is bool}
+    given = set()
+    for word in arguments:
+        if word.startswith("--") and " " not in (spelt := word.partition("=")[0].replace("_", "-")):
+            if spelt not in known and spelt != "--help":
+                raise UnknownFlag(spelt, f"paceline {usage} has no flag {spelt}. {suggestion(spelt, known)}")
+            given.add(known.get(spelt))
+    fields = []
+    for group, settings in groups.items():
+        unchecked = _unchecked(settings)
+        fields.append((group, Annotated[type(unchecked), tyro.conf.arg(help="")], dataclasses.field(default=unchecked)))
+    parsed: Any = tyro.cli(
+        dataclasses.make_dataclass("Flags", fields, frozen=True),
+        args=arguments,
+        prog=f"paceline {usage}",
+        description=about,
+        config=(tyro.conf.OmitArgPrefixes, tyro.conf.DisallowNone),
+    )
+    return {
+        group: {
+            name: getattr(getattr(parsed, group), name) for name in owners if name in given and owners[name] == group
+        }
+        for group in groups
+    }
+
+
+class UnknownFlag(UserError):
+    def __init__(self, flag: str, message: str) -> None:
+        super().__init__(message)
+        self.flag = flag
+
+
+def _unchecked(settings: Any) -> Any:
+    """The same settings without their checks: one flag alone may be at odds with a default that a preset replaces."""
+    kind = type(settings)
+    lenient = type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__module__": kind.__module__})
+    return lenient(**{name: getattr(settings, name) for name in field_types(kind)})
+
+
+def read_config_file(path: str) -> dict[str, Any]:
+    """A TOML file's settings, under their fields' names. Tables only group them."""
+    from paceline.data.text.decode import read_text
+
+    try:
+        content = tomllib.loads(read_text(Path(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not valid TOML: {error}. Write lines such as: batch-size = 32") from None
+    values: dict[str, Any] = {}
+    for key, value in content.items():
+        for name, item in value.items() if isinstance(value, dict) else [(key, value)]:
+            if (name := name.lower().replace("-", "_")) in values:
+                raise UserError(f"{path} sets {name} twice. Keep one.")
+            values[name] = item
+    return values
+
+
+def print_json(value: Any) -> None:
+    json.dump(value, sys.stdout, allow_nan=False)
+    print()
+
+
+def is_first_rank() -> bool:
+    """Under torchrun every rank runs the command, and only one prints its result."""
+    return (launched_place() or Place()).rank == 0

@@ -1,0 +1,89 @@
+"""The entry point: find the command, run it, and turn what it raises into a message and an exit status."""
+
+import errno
+import importlib
+import os
+import sys
+import time
+
+import paceline
+from paceline.core.errors import RunError, UserError
+from paceline.core.values import suggestion
+from paceline.recipes import BUILT_IN
+
+# Each command is the function NAME_command in a module here, which is imported only when it runs.
+COMMANDS = {
+    "train": ("training", "RECIPE", "train a recipe, or resume the run at --out"),
+    "resume": ("training", "RUN", "go on with a run, or extend it"),
+    "show": ("showing", "RUN", "state, progress, losses, what was chosen and why"),
+    "eval": ("using", "RUN", "score the whole validation split, or other data"),
+    "sample": ("using", "RUN", "draw from the model"),
+    "export": ("using", "RUN DEST", "write the weights for use elsewhere"),
+    "prepare": ("preparing", "text SOURCE...", "tokenise text ahead of training"),
+    "verify": ("training", "RECIPE", "check that the gradient doesn't depend on how a batch is split"),
+}
+# What the system refuses, as an exit status and a remedy.
+_REMEDIES = {
+    errno.ENOSPC: (1, "Make room, and run the same command again."),
+    errno.EDQUOT: (1, "Make room, and run the same command again."),
+    errno.EFBIG: (1, "Raise the limit on file size, and run the same command again."),
+    errno.EACCES: (2, "Change its permissions, or use another path."),
+    errno.EROFS: (2, "Use a path that can be written to."),
+    errno.ENOTDIR: (2, "Check the path."),
+    errno.EISDIR: (2, "Name a file."),
+}
+
+
+def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        return _dispatch(arguments)
+    except UserError as error:
+        return _fail(str(error), 2)
+    except RunError as error:
+        return _fail(str(error), 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted. The same command goes on from what was last saved.", 1)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        if error.errno not in _REMEDIES:
+            raise
+        status, remedy = _REMEDIES[error.errno]
+        return _fail(f"{error.filename or 'Writing failed'}: {error.strerror}. {remedy}", status)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    name, *rest = arguments
+    if name == "--version":
+        print(f"paceline {paceline.__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
+    module = importlib.import_module(f"paceline.cli.{COMMANDS[name][0]}")
+    return getattr(module, f"{name}_command")(rest) or 0
+
+
+def _overview() -> str:
+    lines = [f"  {f'{name} {subject}':24}{purpose}" for name, (_, subject, purpose) in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: paceline COMMAND ...\n",
+            "Train PyTorch models: fast without tuning, and exactly resumable.\n",
+            *lines,
+            f"\nRECIPE is {', '.join(BUILT_IN)}, or your own as FILE.py:Class. Every command takes --help.",
+            "To start: paceline train gpt --preset char-small --data TEXT_FILE --out runs/first",
+        ]
+    )
+
+
+def _fail(message: str, status: int) -> int:
+    # Under torchrun all ranks meet the same mistake, and the first on each machine speaks for them.
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        time.sleep(5)  # torchrun ends us as soon as that one exits; if it doesn't, this failure is ours alone
+    print(f"paceline: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,129 @@
+"""`train`, `resume` and `verify`."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.cli.flags import UnknownFlag, is_first_rank, leading, parse, print_json, read_config_file
+from paceline.cli.showing import outcome
+from paceline.cli.using import RecipePlace, source_of
+from paceline.core.config import Config, Device, Execution
+from paceline.core.errors import UserError
+from paceline.core.request import Request, execution_for, preset_values
+from paceline.core.run import Run
+from paceline.core.source import RecipeSource
+from paceline.core.summary import summarize
+from paceline.engine.api import default_out, run_training
+from paceline.engine.process import import_torch
+from paceline.recipes import BUILT_IN, find_recipe, load_defaults, load_recipe
+
+
+@dataclass(frozen=True)
+class Choosing:
+    preset: str | None = None
+    """A named set of settings. The config file overrides it, and flags override both."""
+    config: str | None = None
+    """A TOML file of settings, with the flags' names as its keys."""
+    json: bool = False
+    """Print the result as JSON."""
+
+
+@dataclass(frozen=True)
+class Training(Choosing):
+    out: str | None = None
+    """The run's folder; runs/RECIPE-PRESET by default. If the run exists, it is resumed."""
+
+
+@dataclass(frozen=True)
+class Verifying(Choosing):
+    device: Device = "auto"
+    """Where to compute the gradients."""
+
+
+@dataclass(frozen=True)
+class Resuming(RecipePlace):
+    steps: int | None = None
+    """A new length for the run, and for its schedule."""
+    data: str | None = None
+    """Where the run's data is now, if it has moved."""
+    json: bool = False
+    """Print the result as JSON."""
+
+
+def train_command(arguments: list[str]) -> None:
+    about = "Train a recipe. The same command resumes the run."
+    request, own, defaults = _request("train", about, arguments, run=Training(), execution=Execution())
+    _launch(request, defaults, own.get("json", False))
+
+
+def resume_command(arguments: list[str]) -> None:
+    names, rest = leading(arguments, "RUN", usage="resume RUN")
+    about = "Go on from the newest sound checkpoint. Flags left out keep their last values, except --stop-at."
+    try:
+        given = parse(rest, "resume RUN", about, run=Resuming(), execution=Execution())
+    except UnknownFlag as error:
+        if names and error.flag[2:].replace("-", "_") in {*Run(names[0]).record()["config"], "preset"}:
+            raise UserError(
+                f"{error.flag} is part of the experiment, which is fixed for a run. To change it, start a new run"
+                f" with: paceline train RECIPE --init-from {names[0]} --out NEW"
+            ) from None
+        raise
+    run, own = Run(names[0]), given["run"]
+    values = given["execution"] | {name: own[name] for name in ("steps", "data") if own.get(name) is not None}
+    request = Request(source_of(run, own.get("recipe")), run.name, run.record()["preset"], values, resume=True)
+    _launch(request, _defaults(request.source), own.get("json", False))
+
+
+def verify_command(arguments: list[str]) -> int:
+    about = "Check that the gradient doesn't depend on how a batch is split. Exits with 1 if it does."
+    request, own, _ = _request("verify", about, arguments, run=Verifying())
+    import_torch()
+    from paceline.engine.verify import verify_recipe
+
+    result = verify_recipe(request, load_recipe(request.source), own.get("device", "auto"))
+    if own.get("json"):
+        print_json(result)
+    else:
+        verdict = "doesn't depend" if result["independent"] else "depends"
+        print(
+            f"The gradient {verdict} on how a batch is split: whole and in pieces of {result['pieces']},"
+            f" it differs by {result['difference']:.1e} of its size.",
+            *result["notes"],
+            sep="\n",
+        )
+    return 0 if result["independent"] else 1
+
+
+def _request(command: str, about: str, arguments: list[str], **groups: Any) -> tuple[Request, dict[str, Any], Config]:
+    """What the recipe, the config file and the flags ask for; the command's own flags; the recipe's defaults."""
+    names, rest = leading(arguments, "RECIPE", usage=f"{command} RECIPE")
+    if names:
+        defaults = _defaults(source := find_recipe(names[0]))
+        about += f" Presets: {', '.join(Config.presets | defaults.presets)}."
+    else:  # only --help, which exits
+        defaults = Config()
+        about += f" RECIPE is {', '.join(BUILT_IN)} or FILE.py:Class; name one to see its own flags."
+    given = parse(rest, f"{command} {names[0] if names else 'RECIPE'}", about, **groups, experiment=defaults)
+    own, flags = given["run"], given["experiment"] | given.get("execution", {})
+    stored = read_config_file(own["config"]) if own.get("config") else {}
+    own = {name: str(stored.pop(name)) for name in ("preset", "out") if name in stored} | own
+    if flags.keys() & {"steps", "epochs"}:  # a length on the command line replaces the file's, in either unit
+        stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
+    preset_values(defaults, own.get("preset"))
+    out = own.get("out") or default_out(source, own.get("preset"))
+    return Request(source, out, own.get("preset"), stored | flags), own, defaults
+
+
+def _defaults(source: RecipeSource) -> Config:
+    if not source.built_in:
+        import_torch()  # the user's file is about to, and more slowly
+    return load_defaults(source)
+
+
+def _launch(request: Request, defaults: Config, as_json: bool) -> None:
+    run = Run(request.out)
+    procs = execution_for(request, defaults, run).procs
+    run_training(request, functools.partial(load_recipe, request.source), procs)
+    if is_first_rank():
+        summary = summarize(run)
+        print_json(summary) if as_json else print(outcome(summary))

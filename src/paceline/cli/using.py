@@ -1,0 +1,119 @@
+"""`eval`, `sample` and `export`."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from paceline.cli.flags import is_first_rank, leading, parse, print_json
+from paceline.core.config import Device, Sampling, check_range
+from paceline.core.run import Run
+from paceline.core.source import RecipeSource
+from paceline.core.values import updated
+from paceline.engine.api import on_ranks
+from paceline.engine.process import import_torch
+from paceline.recipes import find_recipe, load_defaults, load_recipe
+
+
+@dataclass(frozen=True)
+class RecipePlace:
+    recipe: str | None = None
+    """Your recipe as FILE.py:Class, if the file has moved since the run began."""
+
+
+@dataclass(frozen=True)
+class Weights(RecipePlace):
+    checkpoint: int | Literal["newest", "best"] = "newest"
+    """Which weights to use: a step, the newest sound ones, or those with the lowest validation loss."""
+
+
+@dataclass(frozen=True)
+class Running(Weights):
+    device: Device = "auto"
+    """Where to run the model."""
+
+
+@dataclass(frozen=True)
+class Evaluating(Running):
+    data: str | None = None
+    """Score all of this data, in place of the validation split."""
+    procs: int = 1
+    """Ranks to share the work."""
+    micro_batch: int | None = None
+    """Samples in one forward pass; the run's own by default."""
+    workers: int | None = None
+    """Loader processes for each rank; the run's own by default."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """The run's own by default, or fp32 on other hardware."""
+    json: bool = False
+    """Print the result as JSON."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="procs micro_batch")
+        check_range(self, 0, names="workers")
+
+
+def eval_command(arguments: list[str]) -> None:
+    names, rest = leading(arguments, "RUN", usage="eval RUN")
+    given = parse(rest, "eval RUN", "Score the whole validation split, or all of --data.", run=Evaluating())["run"]
+    flags = updated(Evaluating(), given)
+    trained = _trained(names[0], flags, flags.device)
+    from paceline.engine.trained import eval_run
+
+    options = {name: given[name] for name in ("micro_batch", "workers", "precision") if given.get(name) is not None}
+    scores = on_ranks(functools.partial(eval_run, trained, flags.data, options), flags.procs)
+    if not is_first_rank():
+        return
+    if flags.json:
+        print_json(scores)
+    else:
+        print(
+            *(f"{name} {f'{value:.4f}' if isinstance(value, float) else value}" for name, value in scores.items()),
+            sep="\n",
+        )
+
+
+def sample_command(arguments: list[str]) -> None:
+    names, rest = leading(arguments, "RUN", usage="sample RUN")
+    about, sampling = "Draw from the model.", Sampling()
+    if names:
+        sampling = load_defaults(source_of(Run(names[0]), _recipe_flag(rest))).sampling()
+    else:
+        about += " Name a run to see its recipe's own flags."
+    given = parse(rest, "sample RUN", about, sampling=sampling, run=Running())
+    options, flags = updated(sampling, given["sampling"]), updated(Running(), given["run"])
+    trained = _trained(names[0], flags, flags.device)
+    from paceline.engine.trained import sample_run
+
+    sample_run(trained, options)
+
+
+def export_command(arguments: list[str]) -> None:
+    names, rest = leading(arguments, "RUN", "DEST", usage="export RUN DEST")
+    about = "Write DEST/model.safetensors, or the layout that the model's ecosystem loads."
+    flags = updated(Weights(), parse(rest, "export RUN DEST", about, run=Weights())["run"])
+    trained = _trained(names[0], flags, "cpu")
+    from paceline.engine.trained import export_run
+
+    export_run(trained, Path(names[1]))
+    print(names[1])
+
+
+def source_of(run: Run, moved: str | None) -> RecipeSource:
+    stored = run.source()
+    return find_recipe(moved) if moved else stored
+
+
+def _recipe_flag(arguments: list[str]) -> str | None:
+    """The value of --recipe, which is needed before the other flags can be known."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--recipe=") else [word])]
+    return words[words.index("--recipe") + 1] if "--recipe" in words[:-1] else None
+
+
+def _trained(name: str, flags: Weights, device: str) -> Any:
+    run = Run(name)
+    load = functools.partial(load_recipe, source_of(run, flags.recipe))
+    import_torch()
+    from paceline.engine.trained import Trained
+
+    return Trained(run, load, flags.checkpoint, device)

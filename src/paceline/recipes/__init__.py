@@ -1,0 +1,39 @@
+"""The built-in recipes. Each is a folder with `config.py`, which never imports torch, and `recipe.py`."""
+
+import importlib
+from pathlib import Path
+
+from paceline.core.config import Config
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.core.source import RecipeSource, defaults_of, import_recipe
+from paceline.core.values import suggestion
+
+# The class of each. Its config class has the same name, followed by "Config".
+BUILT_IN = {"gpt": "Gpt"}
+
+
+def find_recipe(text: str) -> RecipeSource:
+    """A recipe as the command line names it: a built-in one, or FILE.py:Class."""
+    file, _, name = text.rpartition(":")
+    if file and name:
+        return RecipeSource(name, str(Path(file).expanduser().resolve()))
+    if text.endswith((".py", ".py:")):
+        raise UserError(f"Name the recipe's class too, as {text.rstrip(':')}:Class.")
+    if text not in BUILT_IN:
+        raise UserError(f"There is no recipe {text}. {suggestion(text, BUILT_IN)} Name your own as FILE.py:Class.")
+    return RecipeSource(text, built_in=True)
+
+
+def load_recipe(source: RecipeSource) -> Recipe:
+    return _built_in(source, "recipe", "")() if source.built_in else import_recipe(source)
+
+
+def load_defaults(source: RecipeSource) -> Config:
+    return _built_in(source, "config", "Config")() if source.built_in else defaults_of(import_recipe(source))
+
+
+def _built_in(source: RecipeSource, module: str, suffix: str) -> type:
+    if source.name not in BUILT_IN:
+        raise UserError(f"This paceline has no recipe {source.name}. Upgrade paceline.")
+    return getattr(importlib.import_module(f"{__name__}.{source.name}.{module}"), BUILT_IN[source.name] + suffix)

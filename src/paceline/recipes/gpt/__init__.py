@@ -1,0 +1,1 @@
+"""A decoder-only Transformer that predicts the next token of a text."""

@@ -1,0 +1,116 @@
+"""The flags and presets of `gpt`."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from paceline.core.config import Config, Sampling, check_range
+from paceline.core.errors import UserError
+from paceline.core.hub import model_file
+from paceline.data.text.options import TextOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptSampling(Sampling):
+    tokens: int = 500
+    """The most tokens to add to the prompt. A sample also ends at the end-of-text token."""
+    temperature: float = 0.8
+    """Lower is safer; 0 always takes the likeliest token."""
+    top_k: int = 0
+    """Draw only from this many of the likeliest tokens; 0 keeps all."""
+    top_p: float = 1.0
+    """Draw only from the likeliest tokens that together have this probability."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 0, names="tokens temperature top_k")
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"--top-p is {self.top_p}, but must be above 0 and at most 1.")
+
+
+def _gpt2(layers: int, heads: int, width: int, lr: float, micro_batch: int) -> dict[str, Any]:
+    """One of GPT-2's sizes, on half a million tokens a step and 10 billion in all."""
+    model = {"block": "gpt2", "layers": layers, "heads": heads, "width": width, "context": 1024, "tokenizer": "gpt2"}
+    rates = {"lr": lr, "schedule": "cosine", "warmup": 700, "lr_floor": 0.1, "weight_decay": 0.1}
+    return model | rates | {"optimizer": "adamw", "batch_size": 512, "steps": 19_000, "micro_batch": micro_batch}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptConfig(TextOptions, Config):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": {"layers": 2, "heads": 2, "width": 32, "context": 32, "batch_size": 12, "steps": 60, "lr": 0.02}
+        | {"warmup": 2},
+        "char-small": {"layers": 4, "heads": 2, "width": 128, "context": 64, "batch_size": 12, "steps": 115}
+        | {"lr": 0.018, "warmup": 1, "momentum": 0.8, "betas": (0.7, 0.95), "clip": 0.0},
+        "gpt2": _gpt2(12, 12, 768, lr=6e-4, micro_batch=8),
+        "gpt2-medium": _gpt2(24, 16, 1024, lr=3e-4, micro_batch=4),
+        "gpt2-large": _gpt2(36, 20, 1280, lr=2.5e-4, micro_batch=2),
+        "gpt2-xl": _gpt2(48, 25, 1600, lr=2e-4, micro_batch=1),
+    }
+    sampling: ClassVar[type[Sampling]] = GptSampling
+
+    block: Literal["modern", "gpt2"] = "modern"
+    """modern has rotary positions, RMSNorm, QK-norm, squared ReLU and a token shift; gpt2 is GPT-2's own."""
+    layers: int = 4
+    """How many blocks."""
+    heads: int = 4
+    """Attention heads in each block."""
+    width: int = 256
+    """The size of each token's vector."""
+    context: int = 256
+    """Tokens in a sample."""
+    dropout: float = 0.0
+    """Dropout on the embedding, the attention weights and each branch's output."""
+    embedding_rows: int | None = None
+    """The model's vocabulary, where it has to be larger than the tokeniser's."""
+
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """With muon, the blocks' matrices use Muon and everything else AdamW."""
+    lr: float = 0.005
+    """Peak learning rate."""
+    schedule: Literal["cosine", "inverse-sqrt", "wsd", "constant"] = "wsd"
+    """What the rate does after the warm-up. wsd holds it, then lowers it linearly."""
+    decay_share: float = 0.6
+    """wsd: the share of the run over which the rate falls."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay. Biases and gains get none."""
+
+    def __post_init__(self) -> None:
+        Config.__post_init__(self)
+        TextOptions.__post_init__(self)
+        check_range(self, 1, names="layers heads width context embedding_rows")
+        check_range(self, 0, 1, names="dropout")
+        multiple = self.heads * (2 if self.block == "modern" else 1)  # rotary positions turn pairs
+        if self.width % multiple:
+            raise UserError(
+                f"--width is {self.width}, but with {self.heads} heads it must be a multiple of {multiple}."
+            )
+
+    @classmethod
+    def pretrained(cls, source: str) -> dict[str, Any]:
+        """The shape and tokeniser of a Hugging Face GPT-2, and a rate gentle enough for fine-tuning it."""
+        file = model_file(source, "config.json")
+        theirs = json.loads(file.read_bytes()) if file else {}
+        if theirs.get("model_type") != "gpt2":
+            raise UserError(
+                f"--init-from {source} is neither a paceline run nor a Hugging Face GPT-2. Give one of those."
+            )
+        usual = {
+            "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+            "layer_norm_epsilon": (1e-5,),
+            "n_inner": (None, 4 * theirs["n_embd"]),
+            "scale_attn_weights": (True,),
+            "scale_attn_by_inverse_layer_idx": (False,),
+            "tie_word_embeddings": (True,),
+        }
+        for name, allowed in usual.items():
+            if theirs.get(name, allowed[0]) not in allowed:
+                raise UserError(
+                    f"{source} has {name} = {theirs[name]}, unlike GPT-2. Give a model with GPT-2's own block."
+                )
+        values = {"block": "gpt2", "optimizer": "adamw", "lr": 1e-4, "embedding_rows": theirs["vocab_size"]}
+        values |= {"layers": theirs["n_layer"], "heads": theirs["n_head"], "width": theirs["n_embd"]}
+        values |= {"context": theirs["n_positions"]}
+        if source in cls.presets or not model_file(source, "tokenizer.json"):
+            return values | ({"tokenizer": "gpt2"} if theirs["vocab_size"] == 50257 else {})
+        return values | {"tokenizer": source}

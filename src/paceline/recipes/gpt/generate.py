@@ -1,0 +1,44 @@
+"""Drawing tokens one at a time, with a cache of keys and values."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from paceline.recipes.gpt.config import GptSampling
+from paceline.recipes.gpt.layers import Cache, LanguageModel
+
+
+def generate(model: LanguageModel, prompt: list[int], vocabulary: int, options: GptSampling) -> Iterator[int]:
+    """Continue a prompt of at least one token, with ids below `vocabulary`.
+
+    When the context is full, the cache is rebuilt from its last three quarters. Sliding it by one token would
+    mean a whole pass for every token, because each cached value depends on where the window starts.
+    """
+    window = prompt[-model.context :]
+    caches: list[Cache] = []
+    for _ in range(options.tokens):
+        if len(window) > model.context:
+            window, caches = window[-max(1, model.context * 3 // 4) :], []
+        caches = caches or [Cache(model.context) for _ in model.layers()]
+        unseen = torch.tensor([window[caches[0].length :]], device=model.lm_head.weight.device)
+        logits = model.lm_head(model.hidden(unseen, caches)[0, -1])
+        window.append(draw(logits[:vocabulary].float().cpu(), options))
+        yield window[-1]
+
+
+def draw(logits: Tensor, options: GptSampling) -> int:
+    if options.temperature == 0:
+        return int(logits.argmax())
+    return int(torch.multinomial(probabilities(logits, options), 1))
+
+
+def probabilities(logits: Tensor, options: GptSampling) -> Tensor:
+    """After the temperature, then top-k, then top-p."""
+    logits = (logits - logits.max()) / options.temperature
+    if 0 < options.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(options.top_k).values[-1], -torch.inf)
+    if options.top_p < 1:
+        chances, order = logits.softmax(0).sort(descending=True)
+        logits[order[chances.cumsum(0) - chances >= options.top_p]] = -torch.inf
+    return logits.softmax(0)

@@ -1,0 +1,64 @@
+"""GPT-2: learnt positions, LayerNorm, GELU, biases, and an output layer tied to the embedding.
+
+The weights have the names that Hugging Face gives them.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.recipes.gpt.config import GptConfig
+from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
+
+
+def _linear(inputs: int, outputs: int, std: float) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.normal_(layer.weight, std=std)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Block(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        small = 0.02 / math.sqrt(2 * config.layers)  # keeps the sum of all the branches at one size
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.attn = nn.ModuleDict({"c_attn": _linear(width, 3 * width, 0.02), "c_proj": _linear(width, width, small)})
+        self.mlp = nn.ModuleDict({"c_fc": _linear(width, 4 * width, 0.02), "c_proj": _linear(4 * width, width, small)})
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        queries, keys, values = self.attn["c_attn"](self.ln_1(x)).unflatten(2, (3, self.heads, -1)).unbind(2)
+        x = x + self.dropout(self.attn["c_proj"](attend(queries, keys, values, self.dropout.p * self.training, cache)))
+        return x + self.dropout(self.mlp["c_proj"](F.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="tanh")))
+
+
+class Body(nn.Module):
+    def __init__(self, config: GptConfig, vocabulary: int) -> None:
+        super().__init__()
+        self.wte = nn.Embedding.from_pretrained(torch.randn(vocabulary, config.width) * 0.02, freeze=False)
+        self.wpe = nn.Embedding.from_pretrained(torch.randn(config.context, config.width) * 0.02, freeze=False)
+        self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.width)
+
+
+class Gpt2(LanguageModel):
+    def __init__(self, config: GptConfig, vocabulary: int) -> None:
+        super().__init__(config.context)
+        self.transformer = Body(config, vocabulary)
+        self.dropout = nn.Dropout(config.dropout)
+        self.lm_head = nn.Linear(config.width, vocabulary, bias=False)
+        self.lm_head.weight = self.transformer.wte.weight
+
+    def layers(self) -> list[nn.Module]:
+        return list(self.transformer.h)
+
+    def hidden(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        start, body = caches[0].length if caches else 0, self.transformer
+        x = self.dropout(body.wte(tokens) + body.wpe.weight[start : start + tokens.size(1)])
+        for block, cache in self.with_caches(caches):
+            x = block(x, cache)
+        return body.ln_f(x)

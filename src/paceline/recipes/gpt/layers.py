@@ -1,0 +1,68 @@
+"""What the two GPT models share: causal attention with a cache, and the way from hidden states to a loss."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Cache:
+    """What one block remembers while sampling. After the prompt, tokens must come one at a time."""
+
+    def __init__(self, capacity: int) -> None:
+        self.length, self._capacity = 0, capacity
+        self.shifted: dict[nn.Module, Tensor] = {}  # the last position that each token shift saw
+
+    def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.length:
+            self._store = keys.new_empty(2, *keys.shape[:2], self._capacity, keys.size(3))
+        start, self.length = self.length, self.length + keys.size(2)
+        self._store[0, :, :, start : self.length] = keys
+        self._store[1, :, :, start : self.length] = values
+        return self._store[0, :, :, : self.length], self._store[1, :, :, : self.length]
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, dropout: float, cache: Cache | None) -> Tensor:
+    """Causal attention, from (batch, time, heads, size) to (batch, time, heads x size)."""
+    queries, keys, values = queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
+    if cache is not None:
+        keys, values = cache.extend(keys, values)
+    options: dict[str, Any] = {"dropout_p": dropout, "is_causal": queries.size(2) > 1}
+    if values.is_cpu and values.element_size() == 2:  # torch's CPU kernel has a much slower backward in 16 bits
+        with torch.autocast("cpu", enabled=False):
+            mixed = F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), **options)
+    else:
+        mixed = F.scaled_dot_product_attention(queries, keys, values, **options)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Criterion(nn.Module):
+    """The output layer and the loss as one module, so that compiling can fuse them over a large vocabulary."""
+
+    def forward(self, hidden: Tensor, output_weight: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, output_weight).flatten(0, 1), targets.flatten())
+
+
+class LanguageModel(nn.Module):
+    lm_head: nn.Linear
+
+    def __init__(self, context: int) -> None:
+        super().__init__()
+        self.context, self.criterion = context, Criterion()
+
+    def layers(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def hidden(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        """The final vector at each position."""
+        raise NotImplementedError
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """The logits; or, given targets, the mean loss."""
+        hidden = self.hidden(tokens)
+        return self.lm_head(hidden) if targets is None else self.criterion(hidden, self.lm_head.weight, targets)
+
+    def with_caches(self, caches: list[Cache] | None) -> Iterable[tuple[nn.Module, Cache | None]]:
+        return ((layer, caches[index] if caches else None) for index, layer in enumerate(self.layers()))

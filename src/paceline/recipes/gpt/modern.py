@@ -1,0 +1,98 @@
+"""The default model: pre-norm blocks with rotary positions, QK-norm, squared ReLU and a token shift.
+
+There are no biases and no gains. Each branch's output starts at zero, so the network starts as the identity. The
+token shift blends each position with the one before it, by a learnt share for each channel; without it, a short
+run spends much of its time teaching attention to look one token back.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.recipes.gpt.config import GptConfig
+from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
+
+_ROTARY_BASE = 10_000
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, (x.size(-1),), eps=1e-6)
+
+
+class Shift(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.share = nn.Parameter(torch.full((width,), 0.5))
+
+    def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
+        previous = F.pad(x, (0, 0, 1, -1))
+        if cache is not None:
+            previous, cache.shifted[self] = cache.shifted.get(self, previous), x[:, -1:]
+        return torch.lerp(x, previous, self.share.to(x.dtype))
+
+
+class Block(nn.Module):
+    def __init__(self, config: GptConfig) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        self.attention_shift, self.mlp_shift = Shift(width), Shift(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+        self.dropout = nn.Dropout(config.dropout)
+        nn.init.zeros_(self.out.weight)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None) -> Tensor:
+        qkv = self.qkv(self.attention_shift(norm(x), cache)).unflatten(2, (3 * self.heads, -1))
+        qk, values = qkv.split([2 * self.heads, self.heads], dim=2)
+        qk = norm(qk)
+        qk = torch.addcmul(qk * cos, qk.roll(qk.size(3) // 2, dims=3), sin)
+        queries, keys = qk.chunk(2, dim=2)
+        x = x + self.dropout(self.out(attend(queries, keys, values, self.dropout.p * self.training, cache)))
+        hidden = F.relu(self.up(self.mlp_shift(norm(x), cache)))
+        return x + self.dropout(self.down(hidden * hidden))
+
+
+class ModernGpt(LanguageModel):
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, config: GptConfig, vocabulary: int) -> None:
+        super().__init__(config.context)
+        self.embedding = nn.Embedding(vocabulary, config.width)
+        self.dropout = nn.Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.lm_head = nn.Linear(config.width, vocabulary, bias=False)
+        # Channel i turns together with channel i + half. The signs are folded into the sines.
+        half = config.width // config.heads // 2
+        angles = torch.outer(torch.arange(config.context), _ROTARY_BASE ** (-torch.arange(half) / half))[:, None]
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], dim=2), persistent=False)
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], dim=2), persistent=False)
+
+    def layers(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def hidden(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
+        start = caches[0].length if caches else 0
+        cos, sin = self.cos[start : start + tokens.size(1)], self.sin[start : start + tokens.size(1)]
+        x = self.dropout(norm(self.embedding(tokens)))
+        for block, cache in self.with_caches(caches):
+            x = block(x, cos, sin, cache)
+        return norm(x)
+
+    def parameter_groups(self, lr: float, muon: bool) -> list[dict[str, Any]]:
+        def named(*parts: str) -> list[Tensor]:
+            return [p for name, p in self.blocks.named_parameters() if name.split(".")[1].endswith(parts)]
+
+        return [
+            {"params": named("out", "up"), "muon": muon},
+            {"params": named("qkv"), "muon": muon, "split": 3},
+            {"params": named("down"), "muon": muon, "lr": lr / 2},
+            {"params": named("shift"), "lr": 3 * lr, "weight_decay": 0.0},
+            {"params": [self.embedding.weight], "lr": 2 * lr, "weight_decay": 0.0},
+            {"params": [self.lm_head.weight], "lr": lr / 2},
+        ]
