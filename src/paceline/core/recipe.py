@@ -49,7 +49,9 @@ class Recipe:
 
     def collate(self, samples: list[Any]) -> Any:
         """Join samples into a micro-batch. The default is torch's."""
-        return NotImplemented
+        from torch.utils.data import default_collate
+
+        return default_collate(samples)
 
     def optimizer(self, model: Any) -> Optimizer | list[dict[str, Any]] | None:
         """A torch optimizer, or parameter groups for the built-in one, or None for the default groups.

@@ -2,17 +2,17 @@
 
 import signal
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
 from paceline.data.plan import MicroBatch
 from paceline.engine.batches import as_tensors
-from paceline.engine.seeding import key_for, seed_host
+from paceline.engine.seeding import key_for, seed_host, seed_torch, without_python_draws
 from paceline.launch.signals import end_with_parent
 
 
@@ -34,6 +34,8 @@ class Fetcher(Dataset[Loaded | UserError]):
                 " not a loader or a stream: paceline orders and batches the samples so that it can resume."
             )
         self.recipe, self.dataset, self.samples = recipe, dataset, len(dataset)
+        self._collates = getattr(recipe.collate, "__func__", None) is not Recipe.collate
+        self._draws = False
 
     @classmethod
     def of(cls, recipe: Recipe, split: str) -> "Fetcher | None":
@@ -46,11 +48,14 @@ class Fetcher(Dataset[Loaded | UserError]):
     def fetch(self, micro: MicroBatch) -> Loaded:
         if hasattr(self.dataset, "fetch_batch"):
             batch = as_tensors(self.dataset.fetch_batch(micro.indices, micro.keys))
-        else:
+        elif self._collates:
             samples = self.items(micro)
+            seed_host(key_for(micro.seed, "collate"))
             batch = self.recipe.collate(samples)
-            if batch is NotImplemented:
-                batch = self._default_collate(samples)
+        elif type(self.dataset) is TensorDataset:  # one gather gives what stacking its rows would
+            batch = [tensor[torch.from_numpy(micro.indices)] for tensor in self.dataset.tensors]
+        else:
+            batch = self._default_collate(self.items(micro))
         count = self.recipe.count(batch)
         weight = float(len(micro.indices) if count is None else count)
         if not weight >= 0:
@@ -58,9 +63,18 @@ class Fetcher(Dataset[Loaded | UserError]):
         return Loaded(batch, weight, micro.seed)
 
     def items(self, micro: MicroBatch) -> list[Any]:
+        """Each sample, as it comes out when all three generators are seeded from its key."""
+        # Seeding `random` and NumPy costs more than a simple sample does, so it waits until the data set is seen
+        # to draw from them. The micro-batch in which that happens is fetched again.
+        if not self._draws and (samples := without_python_draws(lambda: self._items(micro, seed_torch))):
+            return samples
+        self._draws = True
+        return self._items(micro, seed_host)
+
+    def _items(self, micro: MicroBatch, seed: Callable[[int], None]) -> list[Any]:
         samples = []
         for index, key in zip(micro.indices.tolist(), micro.keys.tolist(), strict=True):
-            seed_host(key)
+            seed(key)
             samples.append(self.dataset[index])
         return samples
 
@@ -72,7 +86,7 @@ class Fetcher(Dataset[Loaded | UserError]):
 
     def _default_collate(self, samples: list[Any]) -> Any:
         try:
-            return default_collate(samples)
+            return self.recipe.collate(samples)
         except (RuntimeError, TypeError) as error:
             raise UserError(
                 f"The samples can't be stacked into a batch: {error}. Give {type(self.recipe).__name__} a method"

@@ -25,7 +25,9 @@ class AdamWMuon:
 
     def __init__(self, groups: list[dict[str, Any]], config: Config, muon_dtype: torch.dtype) -> None:
         defaults: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "muon": False, "split": 1}
-        self.param_groups = [defaults | group | {"params": list(group["params"])} for group in groups]
+        self.param_groups: list[dict[str, Any]] = [
+            defaults | group | {"params": list(group["params"])} for group in groups
+        ]
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._config, self._muon_dtype = config, muon_dtype
         for group in self.param_groups:

@@ -1,15 +1,17 @@
 """The seam between a step and the way that ranks share it. The step knows only `Parallel`."""
 
+import os
 import warnings
 from collections import defaultdict
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paceline.engine.objective import Objective
+from paceline.engine.objective import FILLER, Objective
 
 
 class Parallel:
@@ -41,6 +43,11 @@ class DataParallel(Parallel):
                 # That changes the order of additions, and with it a resumed run's last bits from 3 ranks on.
                 find_unused_parameters=True,
             )
+        # DDP advises against that flag the first time that every parameter is used, from C++ and past Python's
+        # warning filters. An empty pass, which runs none of the user's code, takes that one warning for us.
+        with _stderr_closed():
+            empty = self._ddp(FILLER)["loss"]
+        empty.backward()
         self.loss_factor = dist.get_world_size()
         self._model = objective.model
         self._buffers = self._model.state_dict().keys() & dict(self._model.named_buffers())
@@ -60,6 +67,18 @@ class DataParallel(Parallel):
             dist.broadcast(flat, 0, group=self._group)
             for buffer, values in zip(buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True):
                 buffer.copy_(values.view_as(buffer))
+
+
+@contextmanager
+def _stderr_closed() -> Iterator[None]:
+    real, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 2)
+    try:
+        yield
+    finally:
+        os.dup2(real, 2)
+        os.close(real)
+        os.close(nowhere)
 
 
 def parallelize(objective: Objective, world: int) -> Parallel:

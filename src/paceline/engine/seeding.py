@@ -1,13 +1,18 @@
 """Randomness is data: the global generators are set from a key before each use, and no state is ever saved."""
 
+import functools
+import hashlib
 import random
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from paceline.data.order import mix
+T = TypeVar("T")
 
 _LOW_32 = 2**32 - 1
+_TRIPWIRE = 0x5EED_CAFE_F00D_FACE  # any key that a data set won't use itself
 
 
 def seed_host(key: int) -> None:
@@ -15,7 +20,23 @@ def seed_host(key: int) -> None:
     random.seed(key)
     # NumPy and torch run the same Mersenne Twister from 32 bits, so they get different halves of the key.
     np.random.seed(key >> 32)
+    seed_torch(key)
+
+
+def seed_torch(key: int) -> None:
     torch.default_generator.manual_seed(key & _LOW_32)  # a hundred times quicker than torch.manual_seed
+
+
+def without_python_draws(action: Callable[[], T]) -> T | None:
+    """The result of `action`, or None if it drew from `random` or NumPy's global generator."""
+    seed_host(_TRIPWIRE)
+    result = action()
+    return result if (random.random(), np.random.random()) == _untouched() else None
+
+
+@functools.cache
+def _untouched() -> tuple[float, float]:
+    return random.Random(_TRIPWIRE).random(), np.random.RandomState(_TRIPWIRE >> 32).random()
 
 
 def seed_all(key: int, device: torch.device) -> None:
@@ -26,6 +47,6 @@ def seed_all(key: int, device: torch.device) -> None:
         torch.mps.manual_seed(key)
 
 
-def key_for(seed: int, purpose: str) -> int:
-    """A key for something that happens once, such as building the model."""
-    return int(mix(seed, *purpose.encode())[0])
+def key_for(seed: int, purpose: str, number: int = 0) -> int:
+    """A key for randomness that belongs to no sample, such as the model's first weights."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {purpose} {number}".encode()).digest()[:8], "little")

@@ -14,10 +14,10 @@ from paceline.engine.batches import to_device
 from paceline.engine.ema import Ema
 from paceline.engine.loader import Loaded
 from paceline.engine.objective import FILLER, Objective
-from paceline.engine.optimizer import build_optimizer
+from paceline.engine.optimizer import AdamWMuon, build_optimizer
 from paceline.engine.parallel import parallelize
 from paceline.engine.schedule import rate_factor
-from paceline.engine.seeding import seed_all
+from paceline.engine.seeding import key_for, seed_all
 from paceline.timing.spans import Spans
 
 
@@ -79,6 +79,8 @@ class Learner:
         if self.scaler:
             self.scaler.unscale_(optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.config.clip) if self.config.clip else None
+        if not isinstance(optimizer, AdamWMuon):  # it may draw noise, which has to be the same on every rank
+            seed_all(key_for(self.config.seed, "update", number), self.objective.device)
         if self.scaler:
             self.scaler.step(optimizer)
             self.scaler.update()

@@ -1,0 +1,31 @@
+"""Running a command as a user would, and taking its time and peak memory."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from typing import Any, NamedTuple
+
+PACELINE = [sys.executable, "-m", "paceline"]
+
+
+class Measured(NamedTuple):
+    seconds: float
+    peak_mb: float
+    result: Any  # what it printed, as JSON
+
+
+def measure(command, **environment) -> Measured:
+    """A child's peak memory starts at its parent's, so keep the calling process small."""
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        began = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - began, status
+        output.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(f"{command} failed:\n{errors.read().decode()}")
+        return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6, json.load(output))
