@@ -26,6 +26,8 @@ from paceline.launch.signals import StopRequest, end_with_parent
 
 T = TypeVar("T")
 
+_GRACE_SECONDS = 2  # for rank 0, which holds the run, to finish its records after a failure
+
 
 def run_ranks(job: Callable[[Place], T], procs: int) -> T:
     """Run a picklable `job` as each of `procs` ranks, and return what rank 0 returns."""
@@ -83,6 +85,8 @@ def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopR
             else:
                 failures.append((failed_at, outcome))
         if failures:  # the later ones only say that a peer has gone
+            if first := next((pipe for pipe, rank in reports.items() if rank == 0), None):
+                first.poll(_GRACE_SECONDS)
             raise min(failures, key=lambda failure: failure[0])[1]
     return results[0]
 

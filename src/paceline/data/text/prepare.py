@@ -32,6 +32,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 _COMMIT_SECONDS = 1.0
+_COMMIT_RARITY = 50  # a slow disk, or a manifest of a million files, makes commits rarer and not the job slower
 _BPE_SAMPLE = 2**25  # characters to learn a BPE from
 _FILES = ("tokenizer.json", "tokenizer_config.json", TOKENS, CHECKSUMS)
 
@@ -174,8 +175,7 @@ def _tokenize(reader: Reader, tokenizer: Tokenizer, out: Path, manifest: dict[st
             if (now := time.monotonic()) >= commit_at:
                 writer.sync()
                 write_manifest(out, manifest)
-                # A slow disk, or a manifest of a million files, makes commits rarer and not the job slower.
-                commit_at = time.monotonic() + max(_COMMIT_SECONDS, 50 * (time.monotonic() - now))
+                commit_at = time.monotonic() + max(_COMMIT_SECONDS, _COMMIT_RARITY * (time.monotonic() - now))
         manifest["fingerprint"] = writer.finish()
 
 

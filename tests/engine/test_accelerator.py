@@ -1,0 +1,35 @@
+"""The paths that only a GPU takes. The CPU run is the reference."""
+
+import pytest
+import torch
+from support import assert_same_run, cli, show
+
+DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else None
+pytestmark = pytest.mark.skipif(DEVICE is None, reason="needs a CUDA, ROCm or MPS device")
+
+TINY = ["train", "gpt", "--preset", "tiny", "--data", "text.txt", "--steps", 20]
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1), ("fp16", 0.1), ("auto", 0.1)])
+def test_a_run_follows_the_cpus_and_moves_there(text, precision, tolerance):
+    cli(*TINY, "--out", "cpu", "--device", "cpu")
+    cli(*TINY, "--out", "run", "--device", DEVICE, "--precision", precision, "--stop-at", 10, "--eval-every", 5)
+    assert len(cli("sample", "run", "--tokens", 50).out) == 51
+    cli("resume", "run", "--device", "cpu", "--precision", "fp32")
+    assert show("run")["losses"] == pytest.approx(show("cpu")["losses"], rel=tolerance)
+
+
+@pytest.mark.parametrize("compiled", ["off", "on"])
+def test_a_resumed_run_keeps_its_dropout_masks(text, compiled):
+    train = [*TINY, "--device", DEVICE, "--precision", "fp32", "--dropout", 0.2, "--compile", compiled, "--out"]
+    cli(*train, "unbroken")
+    cli(*train, "run", "--stop-at", 7)
+    cli("resume", "run")
+    assert_same_run("run", "unbroken", tolerance=1e-4)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_equal_one(text):
+    for procs in (1, 2):
+        cli(*TINY, "--out", f"run{procs}", "--precision", "fp32", "--procs", procs)
+    assert_same_run("run1", "run2", tolerance=1e-3)

@@ -1,0 +1,125 @@
+"""Small recipes, written as a user would write them."""
+
+import os
+import random
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import paceline
+
+
+@dataclass(frozen=True)
+class ToyConfig(paceline.Config):
+    steps: int = 12
+    batch_size: int = 12
+    lr: float = 0.01
+    warmup: int = 3
+    dropout: float = 0.0
+    batch_norm: bool = False
+    pause: float = 0.0
+
+
+def regression(split):
+    generator = torch.Generator().manual_seed(1 if split == "train" else 2)
+    inputs = torch.randn(40 if split == "train" else 7, 6, generator=generator)
+    return inputs, inputs[:, :2].sin()
+
+
+class Plain(paceline.Recipe):
+    config = ToyConfig()
+
+    def model(self):
+        norm = nn.BatchNorm1d(16) if self.config.batch_norm else nn.Identity()
+        hidden = [nn.Linear(16, 16), norm, nn.Tanh(), nn.Dropout(self.config.dropout)]
+        return nn.Sequential(nn.Linear(6, 16), nn.Tanh(), *hidden, nn.Linear(16, 2))
+
+    def data(self, split):
+        return TensorDataset(*regression(split))
+
+    def loss(self, model, batch):
+        time.sleep(self.config.pause)
+        return F.mse_loss(model(batch[0]), batch[1])
+
+
+class Augmented:
+    def __init__(self, split):
+        self.inputs, self.targets = regression(split)
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand() + torch.rand(6)
+        return self.inputs[index] + 0.1 * noise, self.targets[index]
+
+
+class Noisy(Plain):
+    """Its data set draws from all three global generators."""
+
+    config = ToyConfig(dropout=0.2)
+
+    def data(self, split):
+        return Augmented(split)
+
+
+class Tokens(paceline.Recipe):
+    """Sequences with 0 to 9 targets each, a loss that is 0 / 0 without any, and a weight that is never used."""
+
+    config = ToyConfig()
+
+    def model(self):
+        model = nn.ModuleDict({"embed": nn.Embedding(10, 8), "head": nn.Linear(8, 10), "unused": nn.Linear(2, 2)})
+        model["head"].weight = model["embed"].weight
+        return model
+
+    def data(self, split):
+        generator = random.Random(split)
+        lengths = [generator.choice([0, 0, 0, 1, 2, 9]) for _ in range(40)] if split == "train" else [9, 0, 1, 4, 2]
+        return [torch.tensor([generator.randrange(1, 10) for _ in range(length + 1)]) for length in lengths]
+
+    def collate(self, samples):
+        padded = nn.utils.rnn.pad_sequence(samples, batch_first=True)
+        return {"inputs": padded[:, :-1], "targets": padded[:, 1:]}
+
+    def count(self, batch):
+        return (batch["targets"] != 0).sum()
+
+    def loss(self, model, batch):
+        logits, real = model["head"](model["embed"](batch["inputs"])), batch["targets"] != 0
+        losses = F.cross_entropy(logits.transpose(1, 2), batch["targets"], reduction="none")
+        right = logits.argmax(2) == batch["targets"]
+        return {"loss": (losses * real).sum() / real.sum(), "accuracy": (right * real).sum() / real.sum()}
+
+
+class Uncounted(Tokens):
+    count = paceline.Recipe.count
+
+    def data(self, split):
+        return [sample for sample in super().data(split) if len(sample) > 1]
+
+
+class FromFile(Plain):
+    def data(self, split):
+        rows = torch.from_numpy(np.load(self.config.data))
+        rows = rows[:-5] if split == "train" else rows[-5:]
+        return [(row[:6], row[6:]) for row in rows]
+
+
+class Wide(Plain):
+    """Large enough for the automatic choices to be measured."""
+
+    def model(self):
+        return nn.Sequential(nn.Linear(6, 512), nn.BatchNorm1d(512), nn.Linear(512, 512), nn.Linear(512, 2))
+
+
+class FailsOnOneRank(Plain):
+    def loss(self, model, batch):
+        if os.environ.get("TOY_FAULT") and torch.distributed.get_rank() == 1:
+            raise ZeroDivisionError("only on rank 1")
+        return super().loss(model, batch)
