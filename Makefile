@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Byte-compiling all of torch would triple the install's time. Python compiles what it imports.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+TEXT ?= ../shared/data/text/shakespeare.txt
+
+.PHONY: demo test lint bench
+
+# Trains a small GPT on the source of Python's standard library, and prints a sample.
+demo: .venv/.base
+	$(BIN)/paceline train gpt --preset char-small --steps 600 --out runs/demo \
+		--data "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py"
+	$(BIN)/paceline sample runs/demo --prompt "def " --temperature 0.7
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/time_to_loss.py "$(TEXT)"
+	$(BIN)/python benchmarks/step_overhead.py
+	$(BIN)/python benchmarks/save_pause.py
+	$(BIN)/python benchmarks/prepare_text.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing paceline and torch into .venv"
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing paceline, its extras and the test tools into .venv"
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ .venv/.base
