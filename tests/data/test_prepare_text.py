@@ -94,7 +94,10 @@ def test_folders_and_globs_are_read_in_order_without_their_clutter():
     for name in ("d/b.txt", "d/a.txt", "d/sub/c.txt", "d/.hidden", "d/._a.txt", "d/__pycache__/x.txt", "e/1.md"):
         write(name, name)
     write("d/picture.png", b"\x89PNG\r\n\x1a\n\0\0\0")
-    assert as_text("d", "e/*.md", "d/a.txt") == "d/a.txt\nd/b.txt\nd/sub/c.txt\ne/1.md"
+    assert (
+        as_text("d", "--valid-cap", 5, "e/*.md", "--skip-bad-lines", "d/a.txt")
+        == "d/a.txt\nd/b.txt\nd/sub/c.txt\ne/1.md"
+    )
     assert Corpus(Path("out")).manifest["problems"] == {"files left out because they aren't text": 1}
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.cli.flags import leading, parse, print_json
+from paceline.core.config import flag
 from paceline.core.errors import UserError
-from paceline.core.values import updated
+from paceline.core.values import field_types, updated
 from paceline.data.text.options import TextOptions
 
 _USAGE = "prepare text SOURCE... --out DIR"
@@ -30,11 +31,11 @@ def prepare_command(arguments: list[str]) -> None:
     kinds, rest = leading(arguments, "text", usage=_USAGE)
     if kinds not in ([], ["text"]):
         raise UserError(f"There is no kind of data {kinds[0]} to prepare. Write: paceline {_USAGE}")
-    sources = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
-    given = parse(rest[len(sources) :], _USAGE, _ABOUT, output=Preparing(), text=TextOptions())
+    sources, others = _sources(rest)
+    given = parse(others, _USAGE, _ABOUT, output=Preparing(), text=TextOptions())
     flags, options = updated(Preparing(), given["output"]), updated(TextOptions(), given["text"])
     if not sources or flags.out is None:
-        raise UserError(f"Say what to read and where to write, in this order: paceline {_USAGE}")
+        raise UserError(f"Say what to read and where to write: paceline {_USAGE}")
     from paceline.data.text.prepare import prepare_text
 
     manifest = prepare_text(sources, Path(flags.out).expanduser(), options, skip_bad_lines=flags.skip_bad_lines)
@@ -49,3 +50,14 @@ def prepare_command(arguments: list[str]) -> None:
             f" with a vocabulary of {result['vocabulary']:,}"
             f" (documents: {result['documents']:,}, files: {result['files']:,})"
         )
+
+
+def _sources(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The words that are neither flags nor their values, wherever they stand; and the rest."""
+    switches = [flag(name) for name, kind in field_types(Preparing).items() if kind is bool]
+    sources: list[str] = []
+    others: list[str] = []
+    for previous, word in itertools.pairwise(["", *arguments]):
+        is_value = previous.startswith("--") and "=" not in previous and previous not in switches
+        (others if is_value or word.startswith("-") else sources).append(word)
+    return sources, others

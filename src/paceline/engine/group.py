@@ -22,13 +22,15 @@ _PATIENT = timedelta(days=7)  # rank 0 may be preparing 300 GB. A peer that dies
 class Group:
     def __init__(self, place: Place) -> None:
         self.place, self.rank, self.world = place, place.rank, place.world
-        self._group: Any = None
+        self._prompt: Any = None
+        self._patient: Any = None
         if self.world == 1:
             return
         if not dist.is_initialized():
             dist.init_process_group("gloo", place.rendezvous, rank=place.rank, world_size=place.world)
             atexit.register(_leave)
-        self._group = dist.new_group(backend="gloo", timeout=_PATIENT)
+        self._prompt = dist.new_group(backend="gloo")  # for each step, where a long wait means a hang
+        self._patient = dist.new_group(backend="gloo", timeout=_PATIENT)
 
     def another(self) -> "Group":
         """The same ranks on a channel of their own, for use by another thread."""
@@ -38,7 +40,7 @@ class Group:
         if self.world == 1:
             return values
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, group=self._group)
+        dist.all_reduce(totals, group=self._prompt)
         return totals.numpy().tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -46,7 +48,7 @@ class Group:
         if self.world == 1:
             return [value]
         values: list[Any] = [None] * self.world
-        dist.all_gather_object(values, value, group=self._group)
+        dist.all_gather_object(values, value, group=self._patient)
         return values
 
     def each(self, action: Callable[[], T]) -> list[T]:

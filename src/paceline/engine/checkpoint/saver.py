@@ -86,7 +86,8 @@ class Saver:
     def _buffer(self, name: str, like: Tensor) -> Tensor:
         buffer = self._staging.get(name)
         if buffer is None or buffer.shape != like.shape or buffer.dtype != like.dtype:
-            buffer = self._staging[name] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
+            with torch.cuda.device_of(like):  # or pinning from the writer's thread would open GPU 0 on every rank
+                buffer = self._staging[name] = torch.empty(like.shape, dtype=like.dtype, pin_memory=like.is_cuda)
         return buffer
 
     def _write(

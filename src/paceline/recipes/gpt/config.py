@@ -88,7 +88,7 @@ class GptConfig(TextOptions, Config):
 
     @classmethod
     def pretrained(cls, source: str) -> dict[str, Any]:
-        """The shape and tokeniser of a Hugging Face GPT-2, and a rate gentle enough for fine-tuning it."""
+        """The shape and tokeniser of a Hugging Face GPT-2, and a rate and a batch for fine-tuning it."""
         file = model_file(source, "config.json")
         theirs = json.loads(file.read_bytes()) if file else {}
         if theirs.get("model_type") != "gpt2":
@@ -110,7 +110,7 @@ class GptConfig(TextOptions, Config):
                 )
         values = {"block": "gpt2", "optimizer": "adamw", "lr": 1e-4, "embedding_rows": theirs["vocab_size"]}
         values |= {"layers": theirs["n_layer"], "heads": theirs["n_head"], "width": theirs["n_embd"]}
-        values |= {"context": theirs["n_positions"]}
+        values |= {"context": theirs["n_positions"], "batch_size": 4}
         if source in cls.presets or not model_file(source, "tokenizer.json"):
             return values | ({"tokenizer": "gpt2"} if theirs["vocab_size"] == 50257 else {})
         return values | {"tokenizer": source}

@@ -44,7 +44,10 @@ class Gpt(Recipe):
         if not is_prepared(Path(config.data)):
             self._prepare_raw(config.data, new_run)
         if not has_tokenizer(self.assets):
-            load_tokenizer(self._corpus_folder()).save(self.assets)
+            tokenizer = load_tokenizer(self._corpus_folder())
+            tokenizer.save(self.assets)
+            if is_prepared(Path(config.data)) and tokenizer.name != config.tokenizer:
+                say(f"Note: the data was prepared with the tokeniser {tokenizer.name}, so the run uses that one.")
 
     def _prepare_raw(self, data: str, new_run: bool) -> None:
         tokenizer = self.tokenizer if has_tokenizer(self.assets) else None
@@ -74,8 +77,8 @@ class Gpt(Recipe):
                 " as --data, or prepare it with --tokenizer set to the run's assets folder or the pretrained model."
             )
         windows = corpus.windows(split, self.config.context)
-        if split == "valid" and not windows and self.config.valid_share and corpus.manifest["options"]["valid_share"]:
-            say(f"Note: the validation split has {windows.stop - windows.start} tokens and needs 2, so there is none.")
+        if split == "valid" and windows.stop - windows.start == 1:
+            say("Note: the validation split has 1 token and needs 2, so there is none. Raise --valid-share.")
         return windows
 
     def eval_data(self) -> list[Any]:
