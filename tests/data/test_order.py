@@ -53,7 +53,7 @@ def test_any_number_of_ranks_runs_the_same_micro_batches(samples, batch, micro, 
     def pieces(rank, world):
         plan = Plan(samples, batch, micro, 5, rank, world)
         found = [(m.indices.tolist(), m.keys.tolist()) for m in plan.micro_batches(step, step + 1)]
-        assert len(found) == 2 * plan.per_step
+        assert len(found) == plan.count(step) + plan.count(step + 1)
         return found
 
     alone = pieces(0, 1)

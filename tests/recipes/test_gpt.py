@@ -200,7 +200,7 @@ def test_init_from_a_run_keeps_its_shape_and_its_tokeniser(text):
     result = cli("train", "gpt", "--init-from", "parent", "--data", "new.txt", "--out", "child", "--steps", 2, "--json")
     assert result.json()["parameters"] == parent["parameters"]
     assert result.json()["losses"][0] < parent["losses"][0] / 2
-    assert "1 characters left out" in result.err
+    assert "the tokeniser lacks them: 1." in result.err
 
 
 def test_a_split_shorter_than_the_context_is_scored_as_one_window(text):

@@ -47,8 +47,8 @@ def parse(arguments: list[str], usage: str, about: str, **groups: Any) -> dict[s
             given.add(known.get(spelt))
     fields = []
     for group, settings in groups.items():
-        unchecked = _unchecked(settings)
-        fields.append((group, Annotated[type(unchecked), tyro.conf.arg(help="")], dataclasses.field(default=unchecked)))
+        lenient = unchecked(type(settings), **{name: getattr(settings, name) for name in field_types(type(settings))})
+        fields.append((group, Annotated[type(lenient), tyro.conf.arg(help="")], dataclasses.field(default=lenient)))
     parsed: Any = tyro.cli(
         dataclasses.make_dataclass("Flags", fields, frozen=True),
         args=arguments,
@@ -70,11 +70,9 @@ class UnknownFlag(UserError):
         self.flag = flag
 
 
-def _unchecked(settings: Any) -> Any:
-    """The same settings without their checks: one flag alone may be at odds with a default that a preset replaces."""
-    kind = type(settings)
-    lenient = type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__module__": kind.__module__})
-    return lenient(**{name: getattr(settings, name) for name in field_types(kind)})
+def unchecked(kind: type, **values: Any) -> Any:
+    """Settings without their checks: one flag alone may be at odds with a default that a preset replaces."""
+    return type(kind.__name__, (kind,), {"__post_init__": lambda self: None, "__module__": kind.__module__})(**values)
 
 
 def read_config_file(path: str) -> dict[str, Any]:

@@ -3,58 +3,90 @@
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from paceline.cli.flags import leading, parse, print_json
 from paceline.core.config import flag
 from paceline.core.errors import UserError
-from paceline.core.values import field_types, updated
+from paceline.core.values import field_types, suggestion, updated
+from paceline.data.parallel.options import ParallelOptions
 from paceline.data.text.options import TextOptions
-
-_USAGE = "prepare text SOURCE... --out DIR"
-_ABOUT = (
-    "Tokenise files, folders and globs of plain text, JSONL and Parquet, compressed or not."
-    " If it is interrupted, the same command goes on where it was."
-)
 
 
 @dataclass(frozen=True)
 class Preparing:
     out: str | None = None
     """The folder to fill, which `train --data` then takes."""
-    skip_bad_lines: bool = False
-    """Count and leave out lines of JSONL that can't be read, and don't stop at them."""
     json: bool = False
     """Print the result as JSON."""
 
 
+@dataclass(frozen=True)
+class PreparingText(Preparing):
+    skip_bad_lines: bool = False
+    """Count and leave out lines of JSONL that can't be read, and don't stop at them."""
+
+
 def prepare_command(arguments: list[str]) -> None:
-    kinds, rest = leading(arguments, "text", usage=_USAGE)
-    if kinds not in ([], ["text"]):
-        raise UserError(f"There is no kind of data {kinds[0]} to prepare. Write: paceline {_USAGE}")
-    sources, others = _sources(rest)
-    given = parse(others, _USAGE, _ABOUT, output=Preparing(), text=TextOptions())
-    flags, options = updated(Preparing(), given["output"]), updated(TextOptions(), given["text"])
-    if not sources or flags.out is None:
-        raise UserError(f"Say what to read and where to write: paceline {_USAGE}")
+    kinds, rest = leading(arguments, "KIND", usage="prepare text|parallel SOURCE... --out DIR")
+    if not kinds:
+        print("usage: paceline prepare text|parallel SOURCE... --out DIR\n\nName a kind to see its flags.")
+    elif kinds[0] not in _KINDS:
+        raise UserError(f"There is no kind of data {kinds[0]} to prepare. {suggestion(kinds[0], _KINDS)}")
+    else:
+        _KINDS[kinds[0]](rest)
+
+
+def _text(arguments: list[str]) -> None:
+    about = (
+        "Tokenise files, folders and globs of plain text, JSONL and Parquet, compressed or not."
+        " If it is interrupted, the same command goes on where it was."
+    )
+    sources, out, flags, options = _parse("text", about, arguments, PreparingText(), TextOptions())
     from paceline.data.text.prepare import prepare_text
 
-    manifest = prepare_text(sources, Path(flags.out).expanduser(), options, skip_bad_lines=flags.skip_bad_lines)
-    result = {name: manifest[name] for name in ("tokens", "train_tokens", "documents", "problems")}
-    result |= {"valid_tokens": result["tokens"] - result["train_tokens"], "files": len(manifest["sources"])}
-    result |= {"vocabulary": manifest["tokenizer"]["size"], "bytes_per_token": int(manifest["dtype"][-1])}
+    manifest = prepare_text(sources, out, options, skip_bad_lines=flags.skip_bad_lines)
+    train, valid = manifest["train_tokens"], manifest["tokens"] - manifest["train_tokens"]
+    counts = {"tokens": train + valid, "train_tokens": train, "valid_tokens": valid, "documents": manifest["documents"]}
+    _report(flags, manifest, counts, f"{train:,} training and {valid:,} validation tokens")
+
+
+def _parallel(arguments: list[str]) -> None:
+    about = "Learn a joint vocabulary for line-aligned files (train.en, val.de.gz, ...) or TSV, and tokenise them."
+    sources, out, flags, options = _parse("parallel", about, arguments, Preparing(), ParallelOptions())
+    from paceline.data.parallel.prepare import prepare_parallel
+
+    manifest = prepare_parallel(sources, out, options)
+    train, valid = (manifest["splits"][split]["pairs"] for split in ("train", "valid"))
+    counts = {"train_pairs": train, "valid_pairs": valid}
+    _report(flags, manifest, counts, f"{train:,} training and {valid:,} validation pairs")
+
+
+_KINDS = {"text": _text, "parallel": _parallel}
+
+
+def _parse(kind: str, about: str, arguments: list[str], flags: Any, options: Any) -> tuple[list[str], Path, Any, Any]:
+    usage = f"prepare {kind} SOURCE... --out DIR"
+    sources, others = _sources(arguments, flags)
+    given = parse(others, usage, about, output=flags, data=options)
+    if not sources or "out" not in given["output"]:
+        raise UserError(f"Say what to read and where to write: paceline {usage}")
+    flags = updated(flags, given["output"])
+    return sources, Path(flags.out).expanduser(), flags, updated(options, given["data"])
+
+
+def _report(flags: Preparing, manifest: dict[str, Any], counts: dict[str, int], text: str) -> None:
+    vocabulary, files = manifest["tokenizer"]["size"], len(manifest["sources"])
     if flags.json:
-        print_json(result)
+        more = {"vocabulary": vocabulary, "bytes_per_token": int(manifest["dtype"][-1]), "files": files}
+        print_json(counts | more | {"problems": manifest["problems"]})
     else:
-        print(
-            f"{flags.out}: {result['train_tokens']:,} training and {result['valid_tokens']:,} validation tokens,"
-            f" with a vocabulary of {result['vocabulary']:,}"
-            f" (documents: {result['documents']:,}, files: {result['files']:,})"
-        )
+        print(f"{flags.out}: {text} from {files:,} file{'s' * (files > 1)}, with a vocabulary of {vocabulary:,}")
 
 
-def _sources(arguments: list[str]) -> tuple[list[str], list[str]]:
+def _sources(arguments: list[str], flags: Preparing) -> tuple[list[str], list[str]]:
     """The words that are neither flags nor their values, wherever they stand; and the rest."""
-    switches = [flag(name) for name, kind in field_types(Preparing).items() if kind is bool]
+    switches = [flag(name) for name, kind in field_types(type(flags)).items() if kind is bool]
     sources: list[str] = []
     others: list[str] = []
     for previous, word in itertools.pairwise(["", *arguments]):

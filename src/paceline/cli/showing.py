@@ -36,24 +36,32 @@ def outcome(summary: dict[str, Any]) -> str:
         line += f", loss {summary['losses'][-1]:.4f}"
     last = summary["validations"][-1] if summary["validations"] else {}
     if last.get("step") == summary["step"] and last["loss"] is not None:
-        line += f", validation loss {last['loss']:.4f}"
+        line += f", validation {_scores(last)}"
     return line
 
 
 def _rows(summary: dict[str, Any]) -> list[tuple[str, str]]:
     rows = [("error", summary["error"])] if summary["error"] else []
     rows.append(("recipe", f"{summary['recipe']}, {summary['parameters']:,} trainable parameters"))
-    rows.append(("data", f"{summary['samples']:,} samples, {summary['config']['batch_size']} in a step"))
+    config = summary["config"]
+    batch = f"{config['batch_tokens']} tokens" if config["batch_tokens"] else config["batch_size"]
+    rows.append(("data", f"{summary['samples']:,} samples, {batch} in a step"))
     if losses := [loss for loss in summary["losses"] if loss is not None]:
         rows.append(("loss", f"{losses[0]:.4f} {_curve(losses)} {losses[-1]:.4f}"))
     if scored := [row for row in summary["validations"] if row["loss"] is not None]:
         last, best = scored[-1], min(scored, key=lambda row: row["loss"])
-        text = f"{last['loss']:.4f} at step {last['step']}"
-        rows.append(("validation", text if best is last else f"{text}; best {best['loss']:.4f} at step {best['step']}"))
+        text = f"{_scores(last)} at step {last['step']}"
+        rows.append(
+            ("validation", text if best is last else f"{text}; best loss {best['loss']:.4f} at step {best['step']}")
+        )
     rows.append(("checkpoints", ", ".join(map(str, summary["checkpoints"])) or "none"))
     rows.append(("attempts", str(summary["attempts"])))
     rows += [(name.replace("_", "-"), f"{c['value']}: {c['reason']}") for name, c in summary["choices"].items()]
     return rows
+
+
+def _scores(row: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {v:.4f}" for name, v in row.items() if name not in ("step", "count") and v is not None)
 
 
 def _curve(losses: list[float]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from paceline.cli.flags import UnknownFlag, is_first_rank, leading, parse, print_json, read_config_file
 from paceline.cli.showing import outcome
 from paceline.cli.using import RecipePlace, source_of
-from paceline.core.config import Config, Device, Execution
+from paceline.core.config import ALTERNATIVES, Config, Device, Execution
 from paceline.core.errors import UserError
 from paceline.core.request import Request, execution_for, preset_values
 from paceline.core.run import Run
@@ -107,8 +107,9 @@ def _request(command: str, about: str, arguments: list[str], **groups: Any) -> t
     own, flags = given["run"], given["experiment"] | given.get("execution", {})
     stored = read_config_file(own["config"]) if own.get("config") else {}
     own = {name: str(stored.pop(name)) for name in ("preset", "out") if name in stored} | own
-    if flags.keys() & {"steps", "epochs"}:  # a length on the command line replaces the file's, in either unit
-        stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
+    for pair in ALTERNATIVES:
+        if flags.keys() & pair:  # the command line's replaces the file's, in either unit
+            stored = {name: value for name, value in stored.items() if name not in pair}
     preset_values(defaults, own.get("preset"))
     out = own.get("out") or default_out(source, own.get("preset"))
     return Request(source, out, own.get("preset"), stored | flags), own, defaults

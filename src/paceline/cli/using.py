@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from paceline.cli.flags import is_first_rank, leading, parse, print_json
+from paceline.cli.flags import is_first_rank, leading, parse, print_json, unchecked
 from paceline.core.config import Device, Sampling, check_range
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
@@ -25,6 +25,11 @@ class RecipePlace:
 class Weights(RecipePlace):
     checkpoint: int | Literal["newest", "best"] = "newest"
     """Which weights to use: a step, the newest sound ones, or those with the lowest validation loss."""
+    average: int = 1
+    """Use the mean of this many checkpoints, ending with that one."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="average")
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Evaluating(Running):
     """Print the result as JSON."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_range(self, 1, names="procs micro_batch")
         check_range(self, 0, names="workers")
 
@@ -75,13 +81,13 @@ def eval_command(arguments: list[str]) -> None:
 
 def sample_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="sample RUN")
-    about, sampling = "Draw from the model.", Sampling()
+    about, sampling = "Draw from the model.", Sampling
     if names:
-        sampling = load_defaults(source_of(Run(names[0]), _recipe_flag(rest))).sampling()
+        sampling = load_defaults(source_of(Run(names[0]), _recipe_flag(rest))).sampling
     else:
         about += " Name a run to see its recipe's own flags."
-    given = parse(rest, "sample RUN", about, sampling=sampling, run=Running())
-    options, flags = updated(sampling, given["sampling"]), updated(Running(), given["run"])
+    given = parse(rest, "sample RUN", about, sampling=unchecked(sampling), run=Running())
+    options, flags = sampling(**given["sampling"]), updated(Running(), given["run"])
     trained = _trained(names[0], flags, flags.device)
     from paceline.engine.trained import sample_run
 
@@ -116,4 +122,4 @@ def _trained(name: str, flags: Weights, device: str) -> Any:
     import_torch()
     from paceline.engine.trained import Trained
 
-    return Trained(run, load, flags.checkpoint, device)
+    return Trained(run, load, flags.checkpoint, device, flags.average)

@@ -10,6 +10,9 @@ from typing import Any, ClassVar, Literal
 
 from paceline.core.errors import UserError
 
+# Two ways to say one thing. Giving the first takes back the second, which otherwise wins.
+ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_tokens"))
+
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
 
@@ -65,6 +68,8 @@ class Config:
     """Decides the first weights, the order of the samples and all noise."""
     batch_size: int = 32
     """Samples in a step, over all ranks together."""
+    batch_tokens: int | None = None
+    """Tokens in a step, over all ranks together and with padding, in place of --batch-size."""
     steps: int = 1000
     """Length of the run, and of the rate's schedule."""
     epochs: float | None = None
@@ -95,7 +100,7 @@ class Config:
     """Decay of a moving average of the weights, which eval, sample and export then use; 0 keeps none."""
 
     def __post_init__(self) -> None:
-        check_range(self, 1, names="batch_size steps")
+        check_range(self, 1, names="batch_size batch_tokens steps")
         check_range(self, 0, names="lr warmup weight_decay clip eps")
         check_range(self, 0, 1, names="ema momentum")
         check_range(self, 0, 2**63, names="seed")
@@ -124,7 +129,7 @@ class Execution:
     device: Device = "auto"
     """ROCm counts as cuda."""
     micro_batch: int | Literal["auto"] = "auto"
-    """Samples in one forward pass; auto is the batch over the ranks, within the preset's limit."""
+    """Samples (with --batch-tokens, tokens) in one forward pass; auto is the batch over the ranks, within limits."""
     strategy: Literal["ddp"] = "ddp"
     """How the ranks share the work."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"

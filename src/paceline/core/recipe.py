@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,10 @@ class Recipe:
 
         return default_collate(samples)
 
+    def lengths(self, dataset: Any) -> Any:
+        """For `--batch-tokens`: each sample's length, or a row of lengths where it has several sequences."""
+        return None
+
     def optimizer(self, model: Any) -> Optimizer | list[dict[str, Any]] | None:
         """A torch optimizer, or parameter groups for the built-in one, or None for the default groups.
 
@@ -64,6 +68,22 @@ class Recipe:
     def blocks(self, model: Any) -> Sequence[nn.Module]:
         """The parts to compile one by one, which is quicker than the whole model when they repeat."""
         return [model]
+
+    def omitted(self, model: Any) -> Collection[str]:
+        """The names in `state_dict()` that checkpoints leave out, because `model()` always gives them again."""
+        return ()
+
+    def predict(self, model: Any, batch: Any) -> Sequence[Any]:
+        """For `score`: something picklable for each sample, such as a translation and its reference."""
+        raise NotImplementedError
+
+    def score(self, predictions: list[Any]) -> Mapping[str, float]:
+        """Scores that aren't means, such as BLEU, from all that `predict` returned, in no particular order."""
+        return {}
+
+    def done(self, scores: dict[str, Any]) -> bool:
+        """Whether a validation with these scores is good enough to finish the run early."""
+        return False
 
     def prepare_data(self, *, new_run: bool) -> None:
         """Download or preprocess. One rank calls this at every launch, while the others wait."""
@@ -83,3 +103,9 @@ class Recipe:
 
     def export(self, model: Any, folder: Path) -> None:
         """Add to `folder`, or change it. It already holds model.safetensors, under the model's own names."""
+
+
+def defines(recipe: Recipe, method: str) -> bool:
+    """Whether a recipe has its own version of one of the methods."""
+    found = getattr(recipe, method)
+    return callable(found) and getattr(found, "__func__", None) is not getattr(Recipe, method)

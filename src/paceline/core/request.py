@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.core.config import Config, Execution, flag
+from paceline.core.config import ALTERNATIVES, Config, Execution, flag
 from paceline.core.errors import UserError
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
@@ -33,8 +33,9 @@ class Request:
     def experiment(self, defaults: Config) -> dict[str, Any]:
         """The experiment values given, in the form that a run stores."""
         given = {name: value for name, value in self.values.items() if name not in EXECUTION}
-        if given.get("epochs") is not None and "steps" in given:
-            raise UserError("--steps and --epochs both give the run's length. Give one of them.")
+        for first, second in ALTERNATIVES:
+            if first in given and given.get(second) is not None:
+                raise UserError(f"{flag(first)} and {flag(second)} say the same in two ways. Give one of them.")
         for name in given.keys() - field_types(type(defaults)):
             known = map(flag, [*field_types(type(defaults)), *EXECUTION])
             raise UserError(f"There is no setting {flag(name)}. {suggestion(flag(name), known)}")
@@ -72,7 +73,7 @@ def new_config(request: Request, defaults: Config) -> Config:
         layers = [preset, given]
     values: dict[str, Any] = {}
     for layer in layers:
-        values |= {"epochs": None} | layer if "steps" in layer else layer
+        values |= {second: None for first, second in ALTERNATIVES if first in layer} | layer
     return updated(defaults, values)
 
 
@@ -110,6 +111,7 @@ def _refuse_changes(
     unstated = plain(defaults) | preset_values(defaults, request.preset)
     asked = {name: plain(unstated[name]) for name in record["given"] if name in unstated} | given
     asked.pop("data", None)
+    asked |= {"batch_tokens": None} if "batch_size" in given else {}
     if asked.get("steps") in record["lengths"]:
         del asked["steps"]
     if (origin := given.get("init_from")) and (stored["init_from"] or "").endswith(os.path.normpath(origin)):

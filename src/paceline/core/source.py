@@ -11,7 +11,7 @@ from types import ModuleType
 
 from paceline.core.config import Config
 from paceline.core.errors import UserError
-from paceline.core.recipe import Recipe
+from paceline.core.recipe import Recipe, defines
 from paceline.core.values import suggestion
 
 _importing: list[str] = []
@@ -81,8 +81,7 @@ def defaults_of(recipe: Recipe) -> Config:
     if not isinstance(recipe, Recipe):
         raise UserError(f"Expected an instance of a subclass of paceline.Recipe, but got {recipe!r}.")
     for method in ("model", "data", "loss"):
-        found = getattr(recipe, method)
-        if not callable(found) or getattr(found, "__func__", None) is getattr(Recipe, method):
+        if not defines(recipe, method):
             raise UserError(f"{name} has no method {method}(). A recipe needs model(), data() and loss().")
     config = recipe.config() if inspect.isclass(recipe.config) else recipe.config
     if not isinstance(config, Config) or "__dataclass_fields__" not in vars(type(config)):

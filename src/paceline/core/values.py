@@ -45,6 +45,11 @@ def updated(settings: T, values: Mapping[str, Any]) -> T:
     return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
 
 
+def part_of(settings: Any, kind: type[T]) -> T:
+    """Only the fields of `kind`, out of settings that inherit from it."""
+    return kind(**{name: getattr(settings, name) for name in field_types(kind)})
+
+
 def plain(value: Any) -> Any:
     """Settings, or one value of them, as JSON holds it."""
     if dataclasses.is_dataclass(value):

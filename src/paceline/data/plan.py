@@ -43,8 +43,11 @@ class Plan:
         return range(self.rank * self.micro_batch, self.batch_size, self.world * self.micro_batch)
 
     @property
-    def per_step(self) -> int:
-        """How many micro-batches this rank runs in each step. It may be none."""
+    def steps_per_epoch(self) -> float:
+        return self.samples / self.batch_size
+
+    def count(self, step: int) -> int:
+        """How many micro-batches this rank runs in a step. It may be none."""
         return len(self._starts)
 
     def batch(self, step: int) -> MicroBatch:
@@ -53,7 +56,7 @@ class Plan:
 
     def micro_batches(self, first: int, last: int) -> Iterator[MicroBatch]:
         """This rank's micro-batches for the steps from `first` to `last`, in order."""
-        if not self.per_step:
+        if not self._starts:
             return
         size = self.micro_batch
         mine = np.concatenate([np.arange(at, min(at + size, self.batch_size)) for at in self._starts])

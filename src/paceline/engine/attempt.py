@@ -20,7 +20,6 @@ from paceline.core.run import Attempt, Run
 from paceline.core.source import defaults_of
 from paceline.core.summary import best_validation
 from paceline.core.values import plain, updated
-from paceline.data.plan import Plan, Sweep
 from paceline.engine import opening
 from paceline.engine.checkpoint.saver import Saver, tidy
 from paceline.engine.checkpoint.state import restore
@@ -32,6 +31,7 @@ from paceline.engine.loader import Fetcher, Loader
 from paceline.engine.loop import run_loop, steps
 from paceline.engine.metrics import Metrics
 from paceline.engine.objective import Objective, build_model
+from paceline.engine.planning import plan_for, sweep_for
 from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.step import Learner
 from paceline.engine.tasks import SideWork
@@ -58,7 +58,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         group.first(lambda: opening.prepare(recipe, run, new=opened.new))
         splits = opening.open_splits(recipe)
         if opened.new:
-            recipe.config = updated(recipe.config, {"steps": opening.steps_for(recipe.config, splits["train"].samples)})
+            recipe.config = updated(recipe.config, {"steps": opening.steps_for(splits["train"])})
         model = build_model(recipe)
         if not opened.start:
             opening.load_origin(recipe, model)
@@ -76,8 +76,8 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         stop = stack.enter_context(StopRequest())
         attempt = group.first(lambda: _begin(run, opened.start, execution, choices, objective, place))
         with _recording_failure(attempt):
-            _train(run, attempt, learner, splits, opened.start, execution, choices, stop, group, spans)
-        group.first(lambda: _end(run, attempt, recipe.config.steps))
+            early = _train(run, attempt, learner, splits, opened.start, execution, choices, stop, group, spans)
+        group.first(lambda: _end(run, attempt, early))
 
 
 def _train(
@@ -91,20 +91,19 @@ def _train(
     stop: StopRequest,
     group: Group,
     spans: Spans,
-) -> None:
+) -> bool:
+    """Returns whether the recipe has declared the run done before its last step."""
     config, device = learner.config, learner.objective.device
     micro_batch, workers = choices["micro_batch"].value, choices["workers"].value
     numbers = range(start + 1, min(config.steps, execution.stop_at or config.steps) + 1)
-    plan = Plan(splits["train"].samples, config.batch_size, micro_batch, config.seed, group.rank, group.world)
+    plan = plan_for(splits["train"], micro_batch, group.rank, group.world)
     best = group.first(lambda: best_validation(run))
     with ExitStack() as stack:
-        train = Loader(
-            splits["train"], plan.micro_batches(numbers[0], numbers[-1]), workers * bool(plan.per_step), device
-        )
+        train = Loader(splits["train"], plan.micro_batches(numbers[0], numbers[-1]), workers, device)
         loaded = iter(stack.enter_context(closing(train)))  # workers fork here, before our own threads start
         valid = None
         if "valid" in splits:
-            sweep = Sweep(splits["valid"].samples, micro_batch, config.seed, group.rank, group.world)
+            sweep = sweep_for(splits["valid"], micro_batch, group.rank, group.world)
             valid = stack.enter_context(closing(Loader(splits["valid"], sweep, workers, device)))
         journal = stack.enter_context(closing(Journal(run, attempt, group.rank, numbers[0], spans)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
@@ -113,9 +112,10 @@ def _train(
         side = SideWork(learner, execution, group, metrics, journal, saver, valid, best)
         wishes = side.wishes | {"stop": lambda: stop.requested}
         spans.begin()
-        training = steps(learner, loaded, plan.per_step, numbers, wishes, group, spans)
-        run_loop(map(metrics.add, training), side.tasks, spans)
+        training = steps(learner, loaded, plan.count, numbers, wishes, group, spans)
+        run_loop(map(metrics.add, training), side.tasks, spans, lambda: side.done)
         saver.wait()
+    return side.done
 
 
 def _require_shared(run: Run, group: Group) -> None:
@@ -151,8 +151,12 @@ def _begin(
     return attempt
 
 
-def _end(run: Run, attempt: Attempt, length: int) -> None:
-    step = run.saved_steps()[-1]
+def _end(run: Run, attempt: Attempt, early: bool) -> None:
+    step, record = run.saved_steps()[-1], run.record()
+    length = step if early else record["steps"]
+    if length < record["steps"]:
+        say(f"The target is reached, so the run finishes at step {step} and not {record['steps']}.")
+        run.write_record(record | {"steps": step})
     attempt.update(state="finished" if step == length else "stopped", ended=time.time())
     if step < length:
         say(f"Saved and stopped at step {step} of {length}. To go on: paceline resume {shlex.quote(str(run))}")

@@ -24,6 +24,7 @@ from paceline.engine.group import Group
 from paceline.engine.loader import Fetcher
 from paceline.engine.objective import Objective
 from paceline.engine.opening import Opening
+from paceline.engine.planning import AnyPlan, plan_for
 from paceline.engine.precision import matmul_gain
 from paceline.engine.trial import Trial
 
@@ -49,7 +50,7 @@ def choose_micro_batch(batch_size: int, world: int, limit: int | None) -> Choice
     return Choice(-(-share // passes), f"even pieces within the preset's limit of {limit}")
 
 
-def choose_workers(fetcher: Fetcher, plan: Plan, device: torch.device, local_world: int) -> Choice:
+def choose_workers(fetcher: Fetcher, plan: AnyPlan, device: torch.device, local_world: int) -> Choice:
     """This choice can't change a result, so it is made afresh at each launch."""
     spare = max(1, min(4, usable_cores() // local_world - 1))
     if device.type == "cuda":
@@ -65,15 +66,14 @@ def choose_workers(fetcher: Fetcher, plan: Plan, device: torch.device, local_wor
 class Chooser:
     """The choices that need the model. Rank 0 makes them for all."""
 
-    def __init__(self, objective: Objective, fetcher: Fetcher, plan: Plan) -> None:
+    def __init__(self, objective: Objective, fetcher: Fetcher, plan: AnyPlan) -> None:
         self._objective, self._fetcher, self._plan = objective, fetcher, plan
         self._device = objective.device
         self._small = self._device.type == "cpu" and sum(p.numel() for p in objective.parameters()) < _SMALL_MODEL
 
     @functools.cached_property
     def _trial(self) -> Trial:
-        whole = Plan(self._plan.samples, self._plan.micro_batch, self._plan.micro_batch, self._plan.seed)
-        return Trial(self._objective, self._fetcher.fetch(whole.batch(1)))
+        return Trial(self._objective, self._fetcher.fetch(next(self._plan.micro_batches(1, 1))))
 
     def precision(self) -> Choice:
         if self._small:
@@ -108,7 +108,7 @@ class Chooser:
         kind = self._device.type
         if self._small or kind not in _COMPILE_SAVES:
             return Choice("off", "the model is too small to gain" if self._small else f"untried on {kind}")
-        passes = steps_left * self._plan.per_step
+        passes = steps_left * self._plan.count(1)
         eager = self._trial.cached(f"{self._objective.precision} eager", self._trial.seconds)
         saving = passes * eager * _COMPILE_SAVES[kind]
         if saving < 2 * _COMPILE_SECONDS:
@@ -177,9 +177,10 @@ def choose_all(
         )
         return choices[name].value
 
-    micro_batch = settle("micro_batch", lambda: choose_micro_batch(config.batch_size, group.world, limit))
-    micro_batch = min(micro_batch, config.batch_size)
-    plan = Plan(fetcher.samples, config.batch_size, micro_batch, config.seed, 0, group.world)
+    batch = config.batch_tokens or config.batch_size
+    plan = plan_for(
+        fetcher, settle("micro_batch", lambda: choose_micro_batch(batch, group.world, limit)), 0, group.world
+    )
     _warn_of_waste(plan)
     settle("workers", lambda: choose_workers(fetcher, plan, objective.device, group.place.local_world))
 
@@ -199,7 +200,7 @@ def choose_all(
     return choices
 
 
-def _warn_of_waste(plan: Plan) -> None:
+def _warn_of_waste(plan: AnyPlan) -> None:
     pieces = -(-plan.batch_size // plan.micro_batch)
     if pieces < plan.world:
         say(
@@ -212,5 +213,5 @@ def _warn_of_waste(plan: Plan) -> None:
             f"Warning: {pieces} micro-batches don't divide over {plan.world} ranks, so some ranks will idle for part"
             " of each step. Choose a --micro-batch that divides the batch over the ranks."
         )
-    if plan.batch_size > plan.samples:
+    if isinstance(plan, Plan) and plan.batch_size > plan.samples:
         say(f"Warning: the batch of {plan.batch_size} exceeds the {plan.samples} training samples, so it repeats them.")

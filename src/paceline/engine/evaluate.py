@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from paceline.core.recipe import defines
 from paceline.engine.batches import to_device
 from paceline.engine.group import Group
 from paceline.engine.loader import Loaded
@@ -13,15 +14,22 @@ from paceline.engine.seeding import seed_all
 
 
 def evaluate(objective: Objective, micro_batches: Iterable[Loaded], group: Group) -> dict[str, Any]:
-    """The recipe's means over all that it counts, and that `count`."""
-    results = []
+    """The recipe's means over all that it counts, its scores, and that `count`."""
+    recipe, results, predictions = objective.recipe, [], []
+    scored = defines(recipe, "predict") and defines(recipe, "score")
     with objective.evaluating():
         for loaded in micro_batches:
             if loaded.weight:
                 seed_all(loaded.seed, objective.device)
-                results.append((loaded.weight, objective(to_device(loaded.batch, objective.device))))
+                batch = to_device(loaded.batch, objective.device)
+                results.append((loaded.weight, objective(batch)))
+                if scored:
+                    with objective.autocast():
+                        predictions += list(recipe.predict(objective.model, batch))
     values = iter(Readings([mean for _, means in results for mean in means.values()]).values())
     mine = [(weight, {name: next(values) for name in means}) for weight, means in results]
     parts = [part for rank in group.gather(mine) for part in rank]
     count = float(sum(weight for weight, _ in parts))
-    return {"loss": None} | weighted_means(parts) | {"count": int(count) if count.is_integer() else count}
+    everyones = [prediction for rank in group.gather(predictions) for prediction in rank]
+    scores = {name: float(value) for name, value in recipe.score(everyones).items()} if everyones else {}
+    return {"loss": None} | weighted_means(parts) | scores | {"count": int(count) if count.is_integer() else count}

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from paceline.core.errors import UserError
-from paceline.core.recipe import Recipe
+from paceline.core.recipe import Recipe, defines
 from paceline.data.plan import MicroBatch
 from paceline.engine.batches import as_tensors
 from paceline.engine.seeding import key_for, seed_host, seed_torch, without_python_draws
@@ -34,7 +34,7 @@ class Fetcher(Dataset[Loaded | UserError]):
                 " not a loader or a stream: paceline orders and batches the samples so that it can resume."
             )
         self.recipe, self.dataset, self.samples = recipe, dataset, len(dataset)
-        self._collates = getattr(recipe.collate, "__func__", None) is not Recipe.collate
+        self._collates = defines(recipe, "collate")
         self._draws = False
 
     @classmethod

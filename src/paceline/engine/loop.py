@@ -31,7 +31,7 @@ class Task(NamedTuple):
 def steps(
     learner: Learner,
     loaded: Iterator[Loaded],
-    per_step: int,
+    count_in: Callable[[int], int],
     numbers: range,
     wishes: dict[str, Callable[[], bool]],
     group: Group,
@@ -40,7 +40,7 @@ def steps(
     """Train. `wishes` are things that a rank may want for reasons of its own, such as a signal or its clock."""
     for number in numbers:
         with spans("input"):
-            micro_batches = list(itertools.islice(loaded, per_step))
+            micro_batches = list(itertools.islice(loaded, count_in(number)))
         with spans("peers"):
             # The hosts' one exchange in a step gives the global count, and makes any rank's wish everybody's.
             count, *votes = group.sum([sum(m.weight for m in micro_batches), *(wish() for wish in wishes.values())])
@@ -51,10 +51,12 @@ def steps(
             return
 
 
-def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans) -> None:
+def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans, done: Callable[[], bool]) -> None:
     for step in training:
         for task in tasks:
             if task.due(step):
                 with spans(task.name):
                     task.run(step)
         spans.end_step(step.number)
+        if done():
+            return

@@ -7,10 +7,10 @@ from typing import Any
 
 from paceline.core.console import Progress, short_number
 from paceline.core.errors import RunError
-from paceline.data.plan import Plan
 from paceline.engine.group import Group
 from paceline.engine.journal import Journal
 from paceline.engine.loop import Step
+from paceline.engine.planning import AnyPlan
 from paceline.engine.readings import Readings
 
 _SECONDS = 0.5
@@ -18,7 +18,9 @@ _MOST_STEPS = 1000
 
 
 class Metrics:
-    def __init__(self, group: Group, journal: Journal, progress: Progress, plan: Plan, steps: int, unit: str) -> None:
+    def __init__(
+        self, group: Group, journal: Journal, progress: Progress, plan: AnyPlan, steps: int, unit: str
+    ) -> None:
         self._group, self._journal, self._progress = group, journal, progress
         self._plan, self._steps, self._unit = plan, steps, unit
         self._new: list[Step] = []

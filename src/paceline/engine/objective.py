@@ -5,7 +5,7 @@ and no wrapper's prefix ever reaches a weight's name.
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
-from paceline.engine.precision import autocast
+from paceline.engine.precision import DTYPES
 from paceline.engine.seeding import key_for, seed_host
 
 
@@ -41,7 +41,7 @@ class Objective(nn.Module):
     def forward(self, batch: Any) -> dict[str, Tensor]:
         if batch is FILLER:
             return {"loss": _NoGradient.apply(*(p for p in self.parameters() if p.requires_grad))}
-        with nullcontext() if self.precision == "fp32" else autocast(self.device, self.precision):
+        with self.autocast():
             result = self.recipe.loss(self.model, batch)
         means = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not isinstance(means.get("loss"), Tensor):
@@ -54,6 +54,9 @@ class Objective(nn.Module):
         if torch.is_grad_enabled() and not means["loss"].requires_grad:
             raise self._bad_loss("a loss that doesn't depend on any trainable weight")
         return means
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, DTYPES[self.precision])
 
     def _bad_loss(self, what: str) -> UserError:
         return UserError(

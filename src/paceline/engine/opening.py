@@ -17,9 +17,10 @@ from paceline.core.request import Request, execution_for, new_config, resumed_co
 from paceline.core.run import Run
 from paceline.core.values import plain
 from paceline.engine.checkpoint.manifest import newest_sound
-from paceline.engine.checkpoint.state import load_weights
+from paceline.engine.checkpoint.state import load_weights, read_weights
 from paceline.engine.fingerprint import check_unchanged, fingerprint
 from paceline.engine.loader import Fetcher
+from paceline.engine.planning import plan_for
 from paceline.engine.schedule import rate_factor
 
 
@@ -84,9 +85,12 @@ def open_splits(recipe: Recipe) -> dict[str, Fetcher]:
     return splits
 
 
-def steps_for(config: Config, samples: int) -> int:
+def steps_for(train: Fetcher) -> int:
     """A new run's length. Epochs are rounded up to a whole step."""
-    return config.steps if config.epochs is None else math.ceil(round(config.epochs * samples / config.batch_size, 6))
+    config = train.recipe.config
+    if config.epochs is None:
+        return config.steps
+    return math.ceil(round(config.epochs * plan_for(train, 1).steps_per_epoch, 6))
 
 
 def load_origin(recipe: Recipe, model: nn.Module) -> None:
@@ -100,7 +104,10 @@ def load_origin(recipe: Recipe, model: nn.Module) -> None:
     elif (step := newest_sound(parent)) is None:
         raise UserError(f"--init-from {origin} has no checkpoint yet. Let it train until it saves one.")
     else:
-        load_weights(model, parent.checkpoint(step))
+        # The new model may have more than the old one had, such as an adapter or another head.
+        lacking = load_weights(model, read_weights(parent.checkpoint(step)), may_lack=model.state_dict().keys())
+        if fresh := sorted(lacking - set(recipe.omitted(model))):
+            say(f"Note: {origin} lacks {len(fresh)} of the model's tensors, such as {fresh[0]}. They start fresh.")
 
 
 def record_run(

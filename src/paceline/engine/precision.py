@@ -1,4 +1,4 @@
-"""Number formats: running in one, and measuring what a device gains from one."""
+"""Number formats: measuring what a device gains from one."""
 
 import time
 
@@ -7,10 +7,6 @@ import torch
 from paceline.engine.device import synchronize
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    return torch.autocast(device.type, DTYPES[precision])
 
 
 def matmul_gain(device: torch.device, precision: str) -> float:

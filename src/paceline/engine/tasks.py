@@ -35,6 +35,7 @@ class SideWork:
         self._best_loss = best["loss"] if best else math.inf
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._reserved = False
+        self.done = False  # by the recipe's own measure
         self.wishes = {"report": metrics.wanted, "save": self._overdue}
         # Saving comes before validating: the two then overlap, and a validation that fails loses no training.
         self.tasks = [
@@ -74,10 +75,12 @@ class SideWork:
         if scores["loss"] is None:
             return
         say(f"Step {step.number}: validation " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "count"))
-        if scores["loss"] < self._best_loss:
+        is_best = scores["loss"] < self._best_loss
+        self.done = self._group.first(lambda: bool(self._learner.objective.recipe.done(scores)))
+        if (is_best or self.done) and self._saved_step != step.number:
+            self._save(step)
+        if is_best:
             self._best_loss = scores["loss"]
-            if self._saved_step != step.number:
-                self._save(step)
             self._saver.mark_best(step.number)
 
 

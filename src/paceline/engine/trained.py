@@ -21,10 +21,9 @@ from paceline.core.run import Run
 from paceline.core.source import defaults_of
 from paceline.core.summary import best_validation
 from paceline.core.values import updated
-from paceline.data.plan import Sweep
 from paceline.engine.api import Load
 from paceline.engine.checkpoint.manifest import Damaged, newest_sound, verify
-from paceline.engine.checkpoint.state import load_weights
+from paceline.engine.checkpoint.state import load_weights, mean_weights, stored_state
 from paceline.engine.device import hardware_name, pick_device
 from paceline.engine.evaluate import evaluate
 from paceline.engine.fingerprint import same_data
@@ -33,6 +32,7 @@ from paceline.engine.journal import finite
 from paceline.engine.loader import Fetcher, Loaded, Loader
 from paceline.engine.objective import Objective, build_model
 from paceline.engine.opening import attach
+from paceline.engine.planning import sweep_for
 from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.seeding import key_for, seed_all
 from paceline.launch.ranks import Place
@@ -46,6 +46,7 @@ class Trained:
     load: Load
     checkpoint: int | str = "newest"
     device: str = "auto"
+    average: int = 1  # over that checkpoint and those before it
 
     def open(self, group: Group) -> tuple[Objective, int]:
         keep_freed_memory()
@@ -54,7 +55,8 @@ class Trained:
         recipe = self.load()
         attach(recipe, stored_config(defaults_of(recipe), self.run.record()), self.run)
         model = build_model(recipe)
-        load_weights(model, self.run.checkpoint(step))
+        folders = group.first(lambda: self._averaged(step))
+        load_weights(model, mean_weights(folders), recipe.omitted(model))
         return Objective(recipe, model.to(device), device), step
 
     def _step(self) -> int:
@@ -67,10 +69,25 @@ class Trained:
         if step not in saved:
             what = "validated checkpoint" if self.checkpoint == "best" else f"checkpoint of step {step}"
             raise UserError(f"{run} has no {what}. Give --checkpoint one of: {', '.join(map(str, saved))}.")
+        return self._verified(step)
+
+    def _averaged(self, step: int) -> list[Path]:
+        earlier = [saved for saved in self.run.saved_steps() if saved < step]
+        if len(earlier) < self.average - 1:
+            raise UserError(
+                f"--average is {self.average}, but {self.run} has {len(earlier) + 1} checkpoints up to step {step}."
+                " Lower it, or train with --save-every and a larger --keep."
+            )
+        steps = [*map(self._verified, earlier[len(earlier) - self.average + 1 :]), step]
+        if len(steps) > 1:
+            say(f"Averaging the checkpoints of steps {', '.join(map(str, steps))}.")
+        return list(map(self.run.checkpoint, steps))
+
+    def _verified(self, step: int) -> int:
         try:
-            verify(run, step)
+            verify(self.run, step)
         except Damaged as damage:
-            raise UserError(f"{run.checkpoint(step)} is damaged: {damage}. Choose another --checkpoint.") from None
+            raise UserError(f"{self.run.checkpoint(step)} is damaged: {damage}. Choose another --checkpoint.") from None
         return step
 
 
@@ -84,13 +101,11 @@ def eval_run(trained: Trained, data: str | None, options: dict[str, Any], place:
     chosen = {name: choice["value"] for name, choice in attempt.get("choices", {}).items()}
     if attempt.get("hardware") != hardware_name(objective.device):
         chosen |= {"precision": "fp32", "workers": 0}
-    chosen = {"micro_batch": recipe.config.batch_size} | chosen | options
+    chosen = {"micro_batch": recipe.config.batch_tokens or recipe.config.batch_size} | chosen | options
     objective.precision = chosen["precision"]
     with tempfile.TemporaryDirectory(prefix="paceline-") as scratch:
         fetchers = _given_data(objective, data, Path(scratch)) if data else _validation_data(objective)
-        sweeps = [
-            Sweep(f.samples, chosen["micro_batch"], recipe.config.seed, place.rank, place.world) for f in fetchers
-        ]
+        sweeps = [sweep_for(fetcher, chosen["micro_batch"], place.rank, place.world) for fetcher in fetchers]
 
         def micro_batches() -> Iterator[Loaded]:
             total, done = sum(map(len, sweeps)), itertools.count(1)
@@ -150,8 +165,8 @@ def export_run(trained: Trained, destination: Path) -> None:
         draft = Path(name)  # a failed export leaves an earlier one as it was
         # Tied weights are written under each of their names, so that load_state_dict finds them all.
         weights = {
-            name: value.clone(memory_format=torch.contiguous_format)
-            for name, value in objective.model.state_dict().items()
+            name: value.detach().clone(memory_format=torch.contiguous_format)
+            for name, value in stored_state(objective).items()
             if isinstance(value, Tensor)
         }
         save_file(weights, draft / "model.safetensors", {"format": "pt"})

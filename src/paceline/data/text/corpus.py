@@ -1,36 +1,14 @@
-"""Prepared text, opened for training: its manifest, its two splits, and their windows."""
+"""Prepared text, opened for training: its two splits, as windows."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.core.errors import UserError
-from paceline.core.files import json_digest, read_record, write_json
-from paceline.data.text.tokenizer import Tokenizer, load_tokenizer
-from paceline.data.text.tokens import TokenFile
-
-FORMAT = 1
-MANIFEST = "prepared.json"
-PADDING = -100  # the target that torch's cross-entropy ignores
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    manifest = read_record(folder / MANIFEST, FORMAT)
-    if manifest.pop("checksum", None) != json_digest(manifest):
-        raise UserError(f"{folder / MANIFEST} is damaged. Delete {folder} and prepare the text again.")
-    return manifest
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    manifest = {"format": FORMAT, "kind": "text"} | manifest
-    write_json(folder / MANIFEST, manifest | {"checksum": json_digest(manifest)})
-
-
-def is_prepared(path: Path) -> bool:
-    return (path / MANIFEST).is_file()
+from paceline.core.files import json_digest
+from paceline.data.prepared import finished_manifest
+from paceline.data.text.tokens import PADDING, TokenFile
 
 
 @dataclass(frozen=True)
@@ -58,15 +36,8 @@ class Windows:
 
 class Corpus:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, read_manifest(folder)
-        if "fingerprint" not in self.manifest:
-            raise UserError(f"{folder} is only partly prepared. Run the same `paceline prepare` again to finish it.")
+        self.manifest = finished_manifest(folder, "text")
         self.tokens = TokenFile(folder, self.manifest["dtype"], self.manifest["tokens"])
-
-    def suits(self, tokenizer: Tokenizer) -> bool:
-        """Whether the ids here mean what they mean to `tokenizer`."""
-        same = self.manifest["tokenizer"]["digest"] == tokenizer.digest()
-        return same or load_tokenizer(self.folder).vocabulary() == tokenizer.vocabulary()
 
     def windows(self, split: str, context: int) -> Windows:
         """`split` is "train", "valid" or "all"."""

@@ -1,6 +1,6 @@
 """The flags that say how text becomes tokens, shared by `prepare text` and the recipes that take raw text."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from paceline.core.config import check_range
 
@@ -17,11 +17,6 @@ class TextOptions:
     """The share of the tokens, at the end, that is kept for validation."""
     valid_cap: int = 4_000_000
     """The most tokens to keep for validation."""
-
-    @staticmethod
-    def of(config: "TextOptions") -> "TextOptions":
-        """Only these options, out of a recipe's config that includes them."""
-        return TextOptions(**{field.name: getattr(config, field.name) for field in fields(TextOptions)})
 
     def __post_init__(self) -> None:
         check_range(self, 257, 2**32, names="vocab_size")

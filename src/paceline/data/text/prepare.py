@@ -7,34 +7,26 @@ that a killed job needs in order to go on. The manifest gets its fingerprint las
 
 import math
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-from paceline.core.config import flag
 from paceline.core.console import Progress, say, short_number
 from paceline.core.errors import UserError
-from paceline.core.lock import exclusive, foreign_file
-from paceline.core.machine import usable_cores
-from paceline.data.sources import Stamp, find_files
-from paceline.data.text.corpus import MANIFEST, is_prepared, read_manifest, write_manifest
+from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, write_manifest
+from paceline.data.sources import find_files
 from paceline.data.text.decode import BLOCK_BYTES
 from paceline.data.text.options import TextOptions
 from paceline.data.text.read import Piece, Position, Reader
-from paceline.data.text.tokenizer import Characters, HuggingFace, Ids, Tokenizer, load_tokenizer, named_tokenizer
+from paceline.data.text.tokenizer import FILES, Characters, HuggingFace, Ids, Tokenizer, load_tokenizer, named_tokenizer
 from paceline.data.text.tokens import CHECKSUMS, TOKENS, TokenWriter, id_type
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 _COMMIT_SECONDS = 1.0
 _COMMIT_RARITY = 50  # a slow disk, or a manifest of a million files, makes commits rarer and not the job slower
 _BPE_SAMPLE = 2**25  # characters to learn a BPE from
-_FILES = ("tokenizer.json", "tokenizer_config.json", TOKENS, CHECKSUMS)
 
 
 def prepare_text(
@@ -51,74 +43,32 @@ def prepare_text(
     A given `tokenizer` is used in place of the one that the options name.
     """
     reader = Reader(find_files(sources), options.text_field, skip_bad_lines)
-    if not is_prepared(out) and (other := foreign_file(out, _FILES)):
-        raise UserError(f"{out} holds other files, such as {other}. Name a new or empty folder.")
-    with exclusive(out):
-        manifest = read_manifest(out) if is_prepared(out) else None
-        if manifest and (difference := _difference(manifest, reader.files, options, tokenizer)):
-            if "fingerprint" in manifest and not overwrite:
-                raise Changed(out, difference)
-            say(f"Preparing the text anew: {difference}.")
-            (out / MANIFEST).unlink()
-            manifest = None
+    digest, ours = tokenizer.digest() if tokenizer else None, (*FILES, TOKENS, CHECKSUMS)
+    with preparing(out, "text", reader.files, options, digest, ours=ours, overwrite=overwrite) as manifest:
         if manifest and "fingerprint" in manifest:
             return manifest
         if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"]):
             say(f"Going on from token {manifest['tokens']:,}.")
             tokenizer = load_tokenizer(out)
         else:
-            stamps = _stamps(reader.files)
+            stamps = stamps_of(reader.files)
             tokenizer = tokenizer or _make_tokenizer(reader, options)
             tokenizer.encode("")  # a missing package shows now, and the pool's threads share one encoder
             tokenizer.save(out)
             manifest = {
+                "kind": "text",
                 "options": asdict(options),
-                "tokenizer": {"name": tokenizer.name, "size": tokenizer.size, "digest": tokenizer.digest()},
+                "tokenizer": tokenizer.summary(),
                 "dtype": id_type(tokenizer.size),
                 "tokens": 0,
                 "documents": 0,
                 "problems": {},
                 "position": Position(),
-                "sources": [asdict(stamp) for stamp in stamps],
+                "sources": stamps,
             }
             write_manifest(out, manifest)
         _tokenize(reader, tokenizer, out, manifest)
         return _finish(out, manifest, options)
-
-
-class Changed(UserError):
-    """Finished data is there already, but it isn't what was asked for."""
-
-    def __init__(self, out: Path, difference: str) -> None:
-        super().__init__(f"{out} was prepared otherwise: {difference}. Choose another --out, or delete that folder.")
-        self.difference = difference
-
-
-def _difference(
-    manifest: dict[str, Any], files: Sequence[Path], options: TextOptions, tokenizer: Tokenizer | None
-) -> str | None:
-    for name, value in asdict(options).items():
-        if manifest["options"].get(name, value) != value:
-            return f"{flag(name)} was {manifest['options'][name]}, is now {value}"
-    if tokenizer and tokenizer.digest() != manifest["tokenizer"]["digest"]:
-        return "the tokeniser is another"
-    stamps = [Stamp(**source) for source in manifest["sources"]]
-    if len(stamps) != len(files):
-        odd = sorted({stamp.path for stamp in stamps} ^ set(map(str, files)))
-        return f"there were {len(stamps)} files and are now {len(files)} (see {odd[0]})"
-    for stamp, file in zip(stamps, files, strict=True):
-        if not stamp.matches(file):
-            return f"{file} has changed" if stamp.path == str(file) else f"{file} differs from {stamp.path}"
-    return None
-
-
-def _stamps(files: Sequence[Path]) -> list[Stamp]:
-    stamps = []
-    with Progress("Reading", len(files)) as progress:
-        for stamp in _in_parallel(Stamp.of, files):
-            stamps.append(stamp)
-            progress.update(len(stamps), f"{len(stamps)} of {len(files)} files")
-    return stamps
 
 
 def _make_tokenizer(reader: Reader, options: TextOptions) -> Tokenizer:
@@ -164,7 +114,7 @@ def _tokenize(reader: Reader, tokenizer: Tokenizer, out: Path, manifest: dict[st
     commit_at = time.monotonic() + _COMMIT_SECONDS
     pieces = _shown("Tokenising", reader, Position(*manifest["position"]))
     with closing(TokenWriter(out, manifest["dtype"], manifest["tokens"])) as writer, closing(pieces):
-        for piece, ids, unknown in _in_parallel(encode, pieces):
+        for piece, ids, unknown in in_parallel(encode, pieces):
             if ids is not None:
                 if manifest["documents"] and not piece.context:
                     writer.append(tokenizer.separator)
@@ -191,19 +141,5 @@ def _finish(out: Path, manifest: dict[str, Any], options: TextOptions) -> dict[s
     valid = min(math.ceil(round(total * options.valid_share, 6)), options.valid_cap)
     manifest["train_tokens"] = total - valid
     write_manifest(out, manifest)
-    for problem, count in manifest["problems"].items():
-        say(f"Note: {count:,} {problem}.")
+    report_problems(manifest)
     return manifest
-
-
-def _in_parallel(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
-    """Like `map`, on every core, with only a few items in memory at once."""
-    cores = usable_cores()
-    with ThreadPoolExecutor(cores) as pool:
-        pending: deque[Future[B]] = deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()

@@ -167,4 +167,4 @@ def _between_words(text: str) -> int:
 
 
 def _repairs(block: Block) -> dict[str, int]:
-    return {"bytes that aren't UTF-8 were read as Windows-1252": block.repaired} if block.repaired else {}
+    return {"bytes that aren't UTF-8, read as Windows-1252": block.repaired} if block.repaired else {}

@@ -26,6 +26,7 @@ from paceline.core.hub import model_file
 Ids = NDArray[np.uint32]
 
 FORMAT = 1
+FILES = ("tokenizer.json", "tokenizer_config.json")
 END_OF_TEXT = "<|endoftext|>"
 _GPT2_WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""
 
@@ -42,6 +43,12 @@ class Tokenizer:
 
     def encode(self, text: str) -> Ids:
         raise NotImplementedError
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        return [self.encode(text).tolist() for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return "".join(self.stream(ids))
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Decode ids as they come, holding back an unfinished character. They follow the ids `after`."""
@@ -71,6 +78,9 @@ class Tokenizer:
 
     def digest(self) -> str:
         return json_digest([self.definition, self.end])
+
+    def summary(self) -> dict[str, Any]:
+        return {"name": self.name, "size": self.size, "digest": self.digest()}
 
     def save(self, folder: Path) -> None:
         write_atomically(folder / "tokenizer.json", self.definition)
@@ -196,25 +206,27 @@ class HuggingFace(Tokenizer):
 
     def encode_documents(self, documents: list[str], context: str = "") -> Ids:
         # Many tokenisers treat the start of a text specially, so a continuation is encoded after its context.
-        lead, first, *others = self._lists([context, context + documents[0], *documents[1:]])
-        first = first[len(lead) :] if first[: len(lead)] == lead else self._lists(documents[:1])[0]
+        lead, first, *others = self.encode_each([context, context + documents[0], *documents[1:]])
+        first = first[len(lead) :] if first[: len(lead)] == lead else self.encode_each(documents[:1])[0]
         separator = self.separator.tolist() if others else []
         return np.fromiter(itertools.chain(first, *(separator + ids for ids in others)), np.uint32)
 
-    def _lists(self, texts: list[str]) -> list[list[int]]:
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         # A token's text can depend on the one before it, so each is decoded in the company of a few others.
-        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
         shown, held = list(after[-8:]), []
         for token in ids:
             held.append(token)
-            text = decode(shown + held)[len(decode(shown)) :]
+            text = self.decode(shown + held)[len(self.decode(shown)) :]
             if not text.endswith("\ufffd") or len(held) >= 4:
                 yield text
                 shown, held = (shown + held)[-8:], []
-        yield decode(shown + held)[len(decode(shown)) :]
+        yield self.decode(shown + held)[len(self.decode(shown)) :]
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -17,6 +17,7 @@ from paceline.core.errors import UserError
 from paceline.core.files import sha256_of
 
 TOKENS, CHECKSUMS = "tokens.bin", "tokens.crc"
+PADDING = -100  # in a batch; the target that torch's cross-entropy ignores
 _PAGE = 4096
 
 
@@ -91,7 +92,7 @@ class TokenFile:
 
     def _damaged(self, reason: str) -> UserError:
         return UserError(
-            f"The prepared text in {self._folder} is damaged: {reason}. Delete that folder and prepare it again;"
+            f"The prepared data in {self._folder} is damaged: {reason}. Delete the prepared folder and make it again;"
             " the same text gives the same tokens, so runs on it can go on."
         )
 

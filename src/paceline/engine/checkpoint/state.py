@@ -5,6 +5,7 @@ the manifest as JSON. The position in the data, the rate and all randomness foll
 """
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 from paceline.core.errors import UserError
 from paceline.engine.checkpoint.manifest import read_manifest
 from paceline.engine.checkpoint.shards import read_tensors
+from paceline.engine.objective import Objective
 from paceline.engine.optimizer import AdamWMuon
 from paceline.engine.step import Learner
 
@@ -24,11 +26,17 @@ class State(NamedTuple):
     aliases: dict[str, str]  # a tied weight is stored once
 
 
+def stored_state(objective: Objective) -> dict[str, Any]:
+    """The part of the model's state that checkpoints and exports hold."""
+    omitted = set(objective.recipe.omitted(objective.model))
+    return {name: value for name, value in objective.model.state_dict(keep_vars=True).items() if name not in omitted}
+
+
 def capture(learner: Learner) -> State:
     """The learner's live tensors, not copies."""
     state = State({}, {}, {})
     first_names: dict[int, str] = {}
-    for name, value in learner.model.state_dict(keep_vars=True).items():
+    for name, value in stored_state(learner.objective).items():
         name = f"model/{name}"
         if isinstance(value, Tensor) and (first := first_names.setdefault(id(value), name)) != name:
             state.aliases[name] = first
@@ -51,7 +59,7 @@ def capture(learner: Learner) -> State:
 
 def restore(learner: Learner, folder: Path) -> None:
     manifest = read_manifest(folder)
-    load_weights(learner.model, folder, averaged=False)
+    load_weights(learner.model, read_weights(folder, ema=False), learner.objective.recipe.omitted(learner.model))
     parameters = dict(learner.model.named_parameters())
     groups = learner.optimizer.param_groups
     group_of = {parameter: group for group in groups for parameter in group["params"]}
@@ -77,16 +85,34 @@ def restore(learner: Learner, folder: Path) -> None:
         learner.scaler.load_state_dict(manifest["values"]["scaler"])
 
 
-def load_weights(model: nn.Module, folder: Path, *, averaged: bool = True) -> None:
-    """Load a checkpoint's weights: by default their moving average, where the run keeps one."""
+def read_weights(folder: Path, *, ema: bool = True) -> dict[str, Any]:
+    """A checkpoint's weights: by default their moving average, where the run keeps one."""
     manifest = read_manifest(folder)
     weights = _part(folder, manifest, "model/")
-    if averaged:
+    if ema:
         weights |= _part(folder, manifest, "ema/")
     for alias, name in manifest["aliases"].items():
         weights[alias.removeprefix("model/")] = weights[name.removeprefix("model/")]
+    return weights
+
+
+def mean_weights(folders: list[Path]) -> dict[str, Any]:
+    """The mean of several checkpoints' weights. What isn't a float, such as a counter, comes from the last."""
+    last = read_weights(folders[-1])
+    if len(folders) == 1:
+        return last
+    sums = {name: v.double() for name, v in last.items() if isinstance(v, Tensor) and v.is_floating_point()}
+    for folder in folders[:-1]:
+        weights = read_weights(folder)
+        sums = {name: total + weights[name] for name, total in sums.items()}
+    return last | {name: (total / len(folders)).to(last[name].dtype) for name, total in sums.items()}
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any], may_lack: Collection[str]) -> set[str]:
+    """Put weights into a model that they fit. Returns the names that they lack."""
     expected = model.state_dict()
-    problems = [f"the checkpoint lacks {name}" for name in expected if name not in weights]
+    lacking = expected.keys() - weights.keys()
+    problems = [f"the checkpoint lacks {name}" for name in sorted(lacking - set(may_lack))]
     problems += [f"the model lacks {name}" for name in weights if name not in expected]
     problems += [
         f"{name} is {list(weights[name].shape)} in the checkpoint and {list(tensor.shape)} in the model"
@@ -96,10 +122,11 @@ def load_weights(model: nn.Module, folder: Path, *, averaged: bool = True) -> No
     if problems:
         more = f", and {len(problems) - 2} more" if len(problems) > 2 else ""
         raise UserError(
-            f"The model doesn't fit the weights in {folder}: {'; '.join(problems[:2])}{more}."
+            f"The model doesn't fit the weights of the run: {'; '.join(problems[:2])}{more}."
             " Use the model's settings and code as they were in that run."
         )
-    model.load_state_dict(weights)
+    model.load_state_dict(weights, strict=False)
+    return lacking
 
 
 def _put(state: State, name: str, value: Any) -> None:

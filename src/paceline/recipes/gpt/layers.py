@@ -1,11 +1,11 @@
 """What the two GPT models share: causal attention with a cache, and the way from hidden states to a loss."""
 
 from collections.abc import Iterable
-from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from paceline.recipes.attention import attention
 
 
 class Cache:
@@ -29,13 +29,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, dropout: float, cache:
     queries, keys, values = queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2)
     if cache is not None:
         keys, values = cache.extend(keys, values)
-    options: dict[str, Any] = {"dropout_p": dropout, "is_causal": queries.size(2) > 1}
-    if values.is_cpu and values.element_size() == 2:  # torch's CPU kernel has a much slower backward in 16 bits
-        with torch.autocast("cpu", enabled=False):
-            mixed = F.scaled_dot_product_attention(queries.float(), keys.float(), values.float(), **options)
-    else:
-        mixed = F.scaled_dot_product_attention(queries, keys, values, **options)
-    return mixed.transpose(1, 2).flatten(2)
+    return attention(queries, keys, values, dropout_p=dropout, is_causal=queries.size(2) > 1)
 
 
 class Criterion(nn.Module):

@@ -1,6 +1,5 @@
 """The `gpt` recipe: next-token prediction on raw or prepared text."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,72 +10,41 @@ from torch import Tensor, nn
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.files import write_json
-from paceline.core.recipe import Recipe
-from paceline.data.sources import Missing
-from paceline.data.text.corpus import PADDING, Corpus, Windows, is_prepared
+from paceline.core.values import part_of
+from paceline.data.prepared import is_prepared
+from paceline.data.text.corpus import Corpus, Windows
 from paceline.data.text.decode import read_text
 from paceline.data.text.options import TextOptions
-from paceline.data.text.prepare import Changed, prepare_text
-from paceline.data.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer, named_tokenizer
+from paceline.data.text.prepare import prepare_text
+from paceline.data.text.tokenizer import Tokenizer, has_tokenizer, named_tokenizer
+from paceline.data.text.tokens import PADDING
 from paceline.recipes.gpt.config import GptConfig, GptSampling
 from paceline.recipes.gpt.generate import generate
 from paceline.recipes.gpt.gpt2 import Gpt2
 from paceline.recipes.gpt.huggingface import export_gpt2, load_gpt2
 from paceline.recipes.gpt.layers import LanguageModel
 from paceline.recipes.gpt.modern import ModernGpt
+from paceline.recipes.tokenized import TokenizedRecipe
 
 
-class Gpt(Recipe):
+class Gpt(TokenizedRecipe):
     config: GptConfig = GptConfig()
-    unit = "tokens"
-
-    @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        """The run has its own copy, so that it can sample and export without its data."""
-        return load_tokenizer(self.assets)
 
     def prepare_data(self, *, new_run: bool) -> None:
-        config = self.config
-        if config.data is None:
-            raise UserError("gpt needs text. Give --data a file, a folder or a quoted glob, raw or prepared.")
-        if new_run and config.init_from and not has_tokenizer(self.assets) and config.tokenizer not in ("chars", "bpe"):
-            named_tokenizer(config.tokenizer).save(self.assets)  # a pretrained model's, which the data must match
-        if not is_prepared(Path(config.data)):
-            self._prepare_raw(config.data, new_run)
-        if not has_tokenizer(self.assets):
-            tokenizer = load_tokenizer(self._corpus_folder())
-            tokenizer.save(self.assets)
-            if is_prepared(Path(config.data)) and tokenizer.name != config.tokenizer:
-                say(f"Note: the data was prepared with the tokeniser {tokenizer.name}, so the run uses that one.")
+        name = self.config.tokenizer
+        if new_run and self.config.init_from and not has_tokenizer(self.assets) and name not in ("chars", "bpe"):
+            named_tokenizer(name).save(self.assets)  # a pretrained model's, which the data must match
+        inherited = has_tokenizer(self.assets)
+        super().prepare_data(new_run=new_run)
+        if not inherited and is_prepared(Path(self.config.data or "")) and self.tokenizer.name != name:
+            say(f"Note: the data was prepared with the tokeniser {self.tokenizer.name}, so the run uses that one.")
 
-    def _prepare_raw(self, data: str, new_run: bool) -> None:
-        tokenizer = self.tokenizer if has_tokenizer(self.assets) else None
-        try:
-            prepare_text([data], self.data_cache, TextOptions.of(self.config), tokenizer=tokenizer, overwrite=new_run)
-        except Changed as change:
-            raise UserError(
-                f"The data has changed since this run began: {change.difference}. Restore it, or start a new run"
-                " from these weights with --init-from and another --out."
-            ) from None
-        except Missing:
-            if new_run or not is_prepared(self.data_cache):
-                raise
-            say(f"{data} is gone, so the run goes on with the tokens that it made of it.")
-
-    def _corpus_folder(self) -> Path:
-        given = Path(self.config.data or "")
-        if not is_prepared(given) and not is_prepared(self.data_cache):
-            raise UserError(f"The run's data is no longer at {given}. Say where it is with --data.")
-        return given if is_prepared(given) else self.data_cache
+    def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool) -> None:
+        options = part_of(self.config, TextOptions)
+        prepare_text([data], self.data_cache, options, tokenizer=tokenizer, overwrite=overwrite)
 
     def data(self, split: str) -> Windows:
-        corpus = Corpus(self._corpus_folder())
-        if not corpus.suits(self.tokenizer):
-            raise UserError(
-                f"The data in {corpus.folder} was prepared with another tokeniser than this model's. Give the raw text"
-                " as --data, or prepare it with --tokenizer set to the run's assets folder or the pretrained model."
-            )
-        windows = corpus.windows(split, self.config.context)
+        windows = Corpus(self.prepared_folder()).windows(split, self.config.context)
         if split == "valid" and windows.stop - windows.start == 1:
             say("Note: the validation split has 1 token and needs 2, so there is none. Raise --valid-share.")
         return windows

@@ -1,0 +1,1 @@
+"""Line-aligned translations into pairs of token sequences."""

@@ -1,0 +1,119 @@
+"""Finding sentence pairs, in two line-aligned files or in one table, and reading them as a stream."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from paceline.core.errors import UserError
+from paceline.data.parallel.options import ParallelOptions
+from paceline.data.sources import Missing, inner_suffix
+from paceline.data.text.lines import read_lines
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "valid",
+    "valid": "valid",
+    "validation": "valid",
+    "dev": "valid",
+}
+_HEADERS = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+
+
+@dataclass(frozen=True)
+class Bitext:
+    """A source file and a target file, or one table."""
+
+    files: tuple[Path, ...]
+    options: ParallelOptions
+
+    @property
+    def split(self) -> str | None:
+        return _SPLITS.get(re.split("[^a-z]", self.files[0].name.lower())[0])
+
+    def pairs(self) -> Iterator[tuple[str, str]]:
+        rows = self._rows() if len(self.files) == 1 else zip(*map(read_lines, self.files), strict=False)
+        return ((source.strip(), target.strip()) for source, target in rows)
+
+    def count(self) -> int:
+        """How many pairs there are. Sides of unequal length are refused, unless the extra lines are blank."""
+        if len(self.files) == 1:
+            return sum(1 for _ in self._rows())
+        (first, first_used), (second, second_used) = map(_line_counts, self.files)
+        if max(first_used, second_used) > min(first, second):
+            raise UserError(
+                f"{self.files[0]} has {first} lines and {self.files[1]} has {second}, so they can't be paired."
+                " Each line of one must translate the same line of the other."
+            )
+        return min(first, second)
+
+    def _rows(self) -> Iterator[tuple[str, str]]:
+        (path,) = self.files
+        rows = ((number, line.split("\t")) for number, line in enumerate(read_lines(path), 1) if line.strip())
+        if (first := next(rows, None)) is None:
+            return
+        names = [name.strip().lower() for name in first[1]]
+        asked = ((self.options.source or "").lower(), (self.options.target or "").lower())
+        if header := next((pair for pair in [asked, *_HEADERS] if all(pair) and set(pair) <= set(names)), None):
+            (source, target), width = map(names.index, header), len(names)
+        else:
+            (source, target), width, rows = (0, 1), 2, itertools.chain([first], rows)  # type: ignore[assignment]
+        for number, cells in rows:
+            if len(cells) != width:
+                raise UserError(
+                    f"{path}, line {number}: {len(cells)} columns, not {width}. Give two tab-separated columns, or"
+                    " a header row that names --source and --target."
+                )
+            yield cells[source], cells[target]
+
+
+def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitext]:
+    """The pairs in each source: a folder, a table, one side's file, or the start that two files' names share."""
+    found = []
+    for source in sources:
+        path = Path(source).expanduser().absolute()
+        if path.is_file() and inner_suffix(path) not in (f".{options.source}".lower(), f".{options.target}".lower()):
+            found.append(Bitext((path,), options))
+            continue
+        folder, wanted = (path, None) if path.is_dir() else (path.parent, _stem(path) if path.exists() else path.name)
+        by_stem: dict[str, dict[str, Path]] = defaultdict(dict)
+        for file in sorted(folder.glob("[!.]*")):
+            if file.is_file() and wanted in (None, _stem(file)):
+                by_stem[_stem(file)].setdefault(inner_suffix(file)[1:], file)
+        if not by_stem:
+            raise Missing(f"Nothing was found at {source}. Give a folder with train.LANGUAGE files, or a TSV file.")
+        if not (bitexts := [bitext for files in by_stem.values() if (bitext := _bitext(files, options))]):
+            endings = sorted({ending for files in by_stem.values() for ending in files})
+            raise UserError(
+                f"{source} has no pair of files for --source {options.source} and --target {options.target}."
+                f" Give two of its endings ({', '.join(endings)}), or a TSV file."
+            )
+        found += bitexts
+    return found
+
+
+def _bitext(files: dict[str, Path], options: ParallelOptions) -> Bitext | None:
+    source, target = (files.get((language or "?").lower()) for language in (options.source, options.target))
+    if source and target:
+        return Bitext((source, target), options)
+    if "tsv" in files:
+        return Bitext((files["tsv"],), options)
+    if (alone := source or target) and Bitext((alone,), options).split:
+        other = options.target if source else options.source
+        raise UserError(f"{alone} has no other side, ending in .{other}. Add it, or check --source and --target.")
+    return None
+
+
+def _stem(path: Path) -> str:
+    return path.name[: path.name.lower().rfind(inner_suffix(path))]
+
+
+def _line_counts(path: Path) -> tuple[int, int]:
+    """All of a file's lines, and those up to its last that isn't blank."""
+    total = used = 0
+    for total, line in enumerate(read_lines(path), 1):
+        used = total if line.strip() else used
+    return total, used

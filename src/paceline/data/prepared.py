@@ -1,0 +1,128 @@
+"""What every kind of prepared data shares: a checksummed manifest, and knowing when its sources have changed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from paceline.core.config import flag
+from paceline.core.console import Progress, say
+from paceline.core.errors import UserError
+from paceline.core.files import json_digest, read_record, write_json
+from paceline.core.lock import exclusive, foreign_file
+from paceline.core.machine import usable_cores
+from paceline.data.sources import Stamp
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+FORMAT = 1
+MANIFEST = "prepared.json"
+
+
+class Changed(UserError):
+    """Finished data is there already, but it isn't what was asked for."""
+
+    def __init__(self, out: Path, difference: str) -> None:
+        super().__init__(f"{out} was prepared otherwise: {difference}. Choose another --out, or delete that folder.")
+        self.difference = difference
+
+
+def is_prepared(path: Path) -> bool:
+    return (path / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    """A manifest has a fingerprint once its data is complete."""
+    manifest = read_record(folder / MANIFEST, FORMAT)
+    if manifest.pop("checksum", None) != json_digest(manifest):
+        raise UserError(f"{folder / MANIFEST} is damaged. Delete {folder} and prepare the data again.")
+    if manifest["kind"] != kind:
+        raise UserError(f"{folder} comes from `prepare {manifest['kind']}`, not `prepare {kind}`. Give another folder.")
+    return manifest
+
+
+def finished_manifest(folder: Path, kind: str) -> dict[str, Any]:
+    manifest = read_manifest(folder, kind)
+    if "fingerprint" not in manifest:
+        raise UserError(f"{folder} is only partly prepared. Run the same `paceline prepare` again to finish it.")
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    manifest = {"format": FORMAT} | manifest
+    write_json(folder / MANIFEST, manifest | {"checksum": json_digest(manifest)})
+
+
+@contextmanager
+def preparing(
+    out: Path,
+    kind: str,
+    files: Sequence[Path],
+    options: Any,
+    tokenizer: str | None,
+    *,
+    ours: Sequence[str],
+    overwrite: bool,
+) -> Iterator[dict[str, Any] | None]:
+    """Hold the folder `out`. Gives its manifest, finished or not, if that is for these same files and options.
+
+    `tokenizer` is the digest that it must have, if any; `ours` are the names that an unfinished job may leave.
+    """
+    if not is_prepared(out) and (other := foreign_file(out, ours)):
+        raise UserError(f"{out} holds other files, such as {other}. Name a new or empty folder.")
+    with exclusive(out):
+        manifest = read_manifest(out, kind) if is_prepared(out) else None
+        if manifest and (difference := _difference(manifest, files, options, tokenizer)):
+            if "fingerprint" in manifest and not overwrite:
+                raise Changed(out, difference)
+            say(f"Preparing the data anew: {difference}.")
+            (out / MANIFEST).unlink()
+            manifest = None
+        yield manifest
+
+
+def _difference(manifest: dict[str, Any], files: Sequence[Path], options: Any, tokenizer: str | None) -> str | None:
+    for name, value in asdict(options).items():
+        if manifest["options"].get(name, value) != value:
+            return f"{flag(name)} was {manifest['options'][name]}, is now {value}"
+    if tokenizer not in (None, manifest["tokenizer"]["digest"]):
+        return "the tokeniser is another"
+    stamps = [Stamp(**source) for source in manifest["sources"]]
+    if len(stamps) != len(files):
+        odd = sorted({stamp.path for stamp in stamps} ^ set(map(str, files)))
+        return f"there were {len(stamps)} files and are now {len(files)} (see {odd[0]})"
+    for stamp, file in zip(stamps, files, strict=True):
+        if not stamp.matches(file):
+            return f"{file} has changed" if stamp.path == str(file) else f"{file} differs from {stamp.path}"
+    return None
+
+
+def stamps_of(files: Sequence[Path]) -> list[dict[str, Any]]:
+    stamps = []
+    with Progress("Reading", len(files)) as progress:
+        for stamp in in_parallel(Stamp.of, files):
+            stamps.append(asdict(stamp))
+            progress.update(len(stamps), f"{len(stamps)} of {len(files)} files")
+    return stamps
+
+
+def report_problems(manifest: dict[str, Any]) -> None:
+    for problem, count in manifest["problems"].items():
+        say(f"Note: {problem}: {count:,}.")
+
+
+def in_parallel(function: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+    """Like `map`, on every core, with only a few items in memory at once."""
+    cores = usable_cores()
+    with ThreadPoolExecutor(cores) as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,0 +1,1 @@
+"""An encoder-decoder Transformer that translates sentences."""

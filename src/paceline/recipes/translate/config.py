@@ -1,0 +1,109 @@
+"""The flags and presets of `translate`."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from paceline.core.config import Config, Sampling, check_range
+from paceline.core.errors import UserError
+from paceline.data.parallel.options import ParallelOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslateSampling(Sampling):
+    beam: int | None = None
+    """Hypotheses to keep for each sentence; the run's own by default."""
+    length_penalty: float | None = None
+    """The run's own by default."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 1, names="beam")
+        check_range(self, 0, names="length_penalty")
+        if self.prompt is None and self.input is None:
+            raise UserError(
+                "There is nothing to translate. Give --prompt TEXT, or --input FILE with one sentence a line."
+            )
+        if self.count != 1:
+            raise UserError("Beam search gives one translation for each sentence. Leave out --count.")
+
+
+_BASE: dict[str, Any] = {"micro_batch": 5120}
+_BIG = _BASE | {"width": 1024, "ffn": 4096, "heads": 16, "dropout": 0.3, "lr": 6e-4}
+_QUICK = {"norm": "pre", "zero_init": True, "optimizer": "muon", "schedule": "wsd", "decay_share": 0.6}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslateConfig(ParallelOptions, Config):
+    presets: ClassVar[dict[str, dict[str, Any]]] = {
+        "tiny": _QUICK
+        | {"width": 32, "ffn": 64, "heads": 2, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 512}
+        | {"batch_tokens": 384, "steps": 60, "lr": 0.02, "warmup": 3, "dropout": 0.0, "beam": 2},
+        "small": _QUICK
+        | {"width": 192, "ffn": 768, "heads": 4, "encoder_layers": 3, "decoder_layers": 2, "vocab_size": 6000}
+        | {"batch_tokens": 2048, "steps": 1600, "lr": 0.004, "warmup": 30, "weight_decay": 0.1, "eval_every": 0},
+        # The published architectures, under fairseq's names for them.
+        "transformer": _BASE,
+        "transformer_wmt_en_de": _BASE,
+        "transformer_iwslt_de_en": _BASE | {"ffn": 1024, "heads": 4, "vocab_size": 10000, "batch_tokens": 4096},
+        "transformer_vaswani_wmt_en_de_big": _BIG,
+        "transformer_vaswani_wmt_en_fr_big": _BIG | {"dropout": 0.1},
+        "transformer_wmt_en_de_big": _BIG | {"attention_dropout": 0.1},
+        "transformer_wmt_en_de_big_t2t": _BIG | {"norm": "pre", "attention_dropout": 0.1, "relu_dropout": 0.1},
+    }
+    sampling: ClassVar[type[Sampling]] = TranslateSampling
+
+    width: int = 512
+    """The size of each token's vector."""
+    ffn: int = 2048
+    """The size of the feed-forward layers."""
+    heads: int = 8
+    """Attention heads in each layer."""
+    encoder_layers: int = 6
+    """Layers that read the source."""
+    decoder_layers: int = 6
+    """Layers that write the target."""
+    norm: Literal["pre", "post"] = "post"
+    """Normalise before each branch, and at the end of each stack; or after each sum."""
+    share_embeddings: bool = True
+    """Use one matrix for the source, the target and the output."""
+    zero_init: bool = False
+    """Start each branch's output at zero, which speeds up a short pre-norm run."""
+    dropout: float = 0.1
+    """Dropout on the embeddings and on each branch's output."""
+    attention_dropout: float = 0.0
+    """Dropout on the attention weights."""
+    relu_dropout: float = 0.0
+    """Dropout inside the feed-forward layers."""
+    label_smoothing: float = 0.1
+    """In training only: the validation loss is the plain cross-entropy."""
+    beam: int = 4
+    """Hypotheses to keep for each sentence when translating."""
+    length_penalty: float = 1.0
+    """A translation's log-probability is divided by its length to this power."""
+    target_bleu: float | None = None
+    """Finish at the first validation that reaches this sacreBLEU."""
+
+    batch_tokens: int | None = 40960
+    """Tokens in a step, over all ranks together and with padding, in place of --batch-size."""
+    steps: int = 100_000
+    """Length of the run, and of the rate's schedule."""
+    lr: float = 7e-4
+    """Peak learning rate."""
+    schedule: Literal["cosine", "inverse-sqrt", "wsd", "constant"] = "inverse-sqrt"
+    """What the rate does after the warm-up. wsd holds it, then lowers it linearly."""
+    warmup: int = 4000
+    """Steps over which the rate rises to its peak."""
+    betas: tuple[float, float] = (0.9, 0.98)
+    """AdamW's decay rates."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay. Biases and gains get none."""
+
+    def __post_init__(self) -> None:
+        Config.__post_init__(self)
+        ParallelOptions.__post_init__(self)
+        check_range(self, 1, names="ffn heads encoder_layers decoder_layers beam")
+        check_range(self, 4, names="width")
+        check_range(self, 0, names="length_penalty target_bleu")
+        check_range(self, 0, 1, names="dropout attention_dropout relu_dropout label_smoothing")
+        if self.width % self.heads or self.width % 2:
+            raise UserError(f"--width is {self.width}, but must be even and a multiple of the {self.heads} heads.")

@@ -1,0 +1,140 @@
+"""The Transformer of "Attention Is All You Need", with fairseq's conventions and no biases in attention.
+
+The decoder starts from the end token. While translating it runs one position at a time, with several hypotheses
+for each sentence; those attend to the source as so many queries, so the source's keys are never copied.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.recipes.attention import attention
+from paceline.recipes.translate.config import TranslateConfig
+
+
+def _linear(inputs: int, outputs: int, *, bias: bool = False, stacked: int = 1, zero: bool = False) -> nn.Linear:
+    layer = nn.Linear(inputs, stacked * outputs, bias)
+    bound = 0.0 if zero else math.sqrt(6 / (inputs + outputs))  # Xavier's, for each of the stacked matrices
+    nn.init.uniform_(layer.weight, -bound, bound)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+def positions(start: int, stop: int, width: int, device: torch.device) -> Tensor:
+    """All the sines, then all the cosines. As in fairseq, the first token is at position 2."""
+    rates = torch.exp(torch.arange(width // 2, device=device) * (-math.log(10_000) / (width // 2 - 1)))
+    angles = torch.outer(torch.arange(start + 2, stop + 2, device=device), rates)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+class Layer(nn.Module):
+    """An encoder layer; with `cross`, a decoder layer."""
+
+    def __init__(self, config: TranslateConfig, *, cross: bool) -> None:
+        super().__init__()
+        width, zero, self.config = config.width, config.zero_init, config
+        self.qkv, self.out = _linear(width, width, stacked=3), _linear(width, width, zero=zero)
+        if cross:
+            self.cross_q, self.cross_kv = _linear(width, width), _linear(width, width, stacked=2)
+            self.cross_out = _linear(width, width, zero=zero)
+        self.up, self.down = _linear(width, config.ffn, bias=True), _linear(config.ffn, width, bias=True, zero=zero)
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
+        self.dropout, self.relu_dropout = nn.Dropout(config.dropout), nn.Dropout(config.relu_dropout)
+
+    def forward(
+        self, x: Tensor, real: Tensor, source: Tensor | None = None, past: list[Tensor] | None = None
+    ) -> Tensor:
+        """`real` marks the source's tokens. `source` is its keys and values; `past`, a cache that is extended."""
+
+        def attend_to_self(x: Tensor) -> Tensor:
+            queries, keys, values = self.heads(self.qkv(x))
+            if source is None:
+                return self.out(self._attend(queries, keys, values, attn_mask=real))
+            if past:
+                keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
+            if past is not None:
+                past[:] = keys, values
+            return self.out(self._attend(queries, keys, values, is_causal=past is None))
+
+        def attend_to_source(x: Tensor) -> Tensor:
+            assert source is not None
+            (queries,) = self.heads(self.cross_q(x).view(len(real), -1, x.size(2)))
+            return self.cross_out(self._attend(queries, *source, attn_mask=real)).view(x.shape)
+
+        x = self._branch(self.norms[0], x, attend_to_self)
+        if source is not None:
+            x = self._branch(self.norms[1], x, attend_to_source)
+        return self._branch(self.norms[-1], x, lambda x: self.down(self.relu_dropout(F.relu(self.up(x)))))
+
+    def heads(self, x: Tensor) -> Tensor:
+        """From (batch, time, parts x width) to (parts, batch, heads, time, size)."""
+        return x.unflatten(2, (-1, self.config.heads, self.config.width // self.config.heads)).permute(2, 0, 3, 1, 4)
+
+    def _attend(self, *inputs: Tensor, **options: Any) -> Tensor:
+        return attention(*inputs, dropout_p=self.config.attention_dropout * self.training, **options)
+
+    def _branch(self, norm: nn.Module, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        if self.config.norm == "pre":
+            return x + self.dropout(function(norm(x)))
+        return norm(x + self.dropout(function(x)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: TranslateConfig, vocabulary: int, end: int) -> None:
+        super().__init__()
+        self.width, self.end = config.width, end
+
+        def matrix() -> nn.Parameter:
+            return nn.Parameter(torch.randn(vocabulary, config.width) / math.sqrt(config.width))
+
+        self.source_embedding = matrix()
+        self.target_embedding = self.source_embedding if config.share_embeddings else matrix()
+        self.output = self.source_embedding if config.share_embeddings else matrix()
+        self.encoder = nn.ModuleList(Layer(config, cross=False) for _ in range(config.encoder_layers))
+        self.decoder = nn.ModuleList(Layer(config, cross=True) for _ in range(config.decoder_layers))
+        self.encoder_norm, self.decoder_norm = (
+            nn.LayerNorm(config.width) if config.norm == "pre" else nn.Identity() for _ in range(2)
+        )
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        """The logits for each target token. Negative ids are padding."""
+        return self.decode(F.pad(target[:, :-1], (1, 0), value=self.end), *self.encode(source))
+
+    def encode(self, source: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Which source tokens are real, and each decoder layer's keys and values for them."""
+        real = (source >= 0)[:, None, None]
+        x = self._embed(source, self.source_embedding, 0)
+        for layer in self.encoder:
+            x = layer(x, real)
+        x = self.encoder_norm(x)
+        decoder: Any = self.decoder
+        return real, [layer.heads(layer.cross_kv(x)) for layer in decoder]
+
+    def decode(
+        self, tokens: Tensor, real: Tensor, sources: list[Tensor], pasts: list[list[Tensor]] | None = None
+    ) -> Tensor:
+        x = self._embed(tokens, self.target_embedding, pasts[0][0].size(2) if pasts and pasts[0] else 0)
+        for index, layer in enumerate(self.decoder):
+            x = layer(x, real, sources[index], pasts[index] if pasts else None)
+        return F.linear(self.decoder_norm(x), self.output)
+
+    def _embed(self, tokens: Tensor, table: Tensor, start: int) -> Tensor:
+        vectors = F.embedding(tokens.clamp_min(0), table) * math.sqrt(self.width)
+        return self.dropout(vectors + positions(start, start + tokens.size(1), self.width, tokens.device))
+
+    def parameter_groups(self, muon: bool) -> list[dict[str, Any]]:
+        groups: dict[tuple[bool, int, bool], list[Tensor]] = {}
+        for name, parameter in self.named_parameters():
+            hidden = parameter.dim() == 2 and "." in name
+            split = 3 if ".qkv." in name else 2 if ".cross_kv." in name else 1
+            groups.setdefault((muon and hidden, split, parameter.dim() == 2), []).append(parameter)
+        return [
+            {"params": parameters, "muon": by_muon, "split": split} | ({} if decays else {"weight_decay": 0.0})
+            for (by_muon, split, decays), parameters in groups.items()
+        ]
