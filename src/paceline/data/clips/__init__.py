@@ -1,0 +1,1 @@
+"""Clips: per-frame features in one or more streams, with their text."""

@@ -1,0 +1,61 @@
+"""A clip, whichever layout it comes from, and reading its frames."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.errors import UserError, require
+
+Frames = NDArray[np.float32]
+
+
+class Stored(NamedTuple):
+    """Where one stream of a clip is: a .npy file, or a data set inside an HDF5 file."""
+
+    file: Path
+    key: str | None = None
+
+    def shape(self) -> tuple[int, ...] | None:
+        """None if it isn't there."""
+        if not self.file.is_file() or (self.key and self.key not in _hdf5(self.file, os.getpid())):
+            return None
+        return self._open().shape
+
+    def read(self) -> Frames:
+        """(frames, width). Any further axes are flattened, and NaN, as for a hand that wasn't seen, is kept."""
+        frames = np.array(self._open(), np.float32)
+        return frames.reshape(len(frames), -1)
+
+    def _open(self) -> Any:
+        if self.key:
+            return _hdf5(self.file, os.getpid())[self.key]
+        try:
+            return np.load(self.file, mmap_mode="r")
+        except (ValueError, EOFError) as error:
+            raise UserError(f"{self.file} is not a whole .npy array of numbers ({error}). Save it again.") from None
+
+
+@dataclass
+class Clip:
+    video: str
+    name: str
+    annotation: dict[str, Any]  # "translation", and perhaps "paraphrases", "keywords" and the user's own keys
+    streams: dict[str, Stored] = field(default_factory=dict)
+
+    @property
+    def translation(self) -> str:
+        return self.annotation.get("translation") or ""
+
+
+@functools.lru_cache(maxsize=64)
+def _hdf5(file: Path, pid: int) -> Any:
+    """Keyed by the process too: a handle that crosses a fork reads garbage."""
+    try:
+        return require("h5py", f"Reading {file}").File(file, "r", locking=False)
+    except OSError as error:
+        raise UserError(f"{file} is not a whole HDF5 file ({error}). Copy it again.") from None

@@ -1,0 +1,71 @@
+"""A split's clips, checked against their streams: which are usable, how long they are, and what came before each."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.data.clips.clip import Clip
+from paceline.data.clips.layouts import read_clips
+
+_USUAL_ORDER = ("mae", "sign2vec", "dino", "pose")
+
+
+class ClipIndex:
+    """`streams` names those to use; by default, all that there are."""
+
+    def __init__(self, file: Path, streams: Sequence[str] = ()) -> None:
+        self.file, self.annotated = file, read_clips(file)
+        found = {stream for clip in self.annotated for stream in clip.streams}
+        if lacking := [
+            stream for stream in streams or ["any stream"] if stream not in found and (streams or not found)
+        ]:
+            raise UserError(
+                f"{file} has no features for {lacking[0]} (found: {', '.join(sorted(found)) or 'none'}). A table needs a"
+                " column of .npy paths; an annotation file needs STREAM/metadata_STREAM.SPLIT.json beside it."
+            )
+        usual = [stream for stream in _USUAL_ORDER if stream in found]
+        self.streams = list(streams) or usual + sorted(found - set(usual))
+        self.widths: dict[str, int] = {}
+        self.clips: list[Clip] = []
+        self.frames: list[list[int]] = []  # of each usable clip, in each stream
+        self._videos: dict[str, list[Clip]] = defaultdict(list)
+        self._places: dict[tuple[str, str], int] = {}
+        missing: dict[str, list[Clip]] = defaultdict(list)
+        for clip in self.annotated:
+            self._places[clip.video, clip.name] = len(self._videos[clip.video])
+            self._videos[clip.video].append(clip)
+            frames = [self._frames(clip, stream) for stream in self.streams]
+            for stream in (stream for stream, count in zip(self.streams, frames, strict=True) if not count):
+                missing[stream].append(clip)
+            if all(frames):
+                self.clips.append(clip)
+                self.frames.append(frames)
+        self.notes = [
+            f"Note: {len(clips)} of the {len(self.annotated)} clips in {file.name} are missing from the stream"
+            f" {stream} and are left out, such as {clips[0].video}/{clips[0].name}."
+            for stream, clips in missing.items()
+        ]
+        if not self.clips:
+            say("\n".join(self.notes))
+            raise UserError(f"No clip in {file} has frames in every stream. Check the paths, or choose --streams.")
+
+    def context(self, clip: Clip, prelude: int, window: int) -> str:
+        """The translations of a video's first `prelude` clips, and of the `window` clips before this one."""
+        earlier = self._videos[clip.video][: self._places[clip.video, clip.name]]
+        chosen = earlier if len(earlier) < prelude + window else earlier[:prelude] + earlier[len(earlier) - window :]
+        return " ".join(clip.translation for clip in chosen)
+
+    def _frames(self, clip: Clip, stream: str) -> int:
+        shape = clip.streams[stream].shape()
+        if not shape or not shape[0]:
+            return 0
+        width = math.prod(shape[1:])
+        if len(shape) < 2 or self.widths.setdefault(stream, width) != width:
+            raise UserError(
+                f"The clip {clip.video}/{clip.name} has the shape {shape} in the stream {stream}."
+                f" Store every clip as (frames, {self.widths.get(stream, 'width')})."
+            )
+        return shape[0]

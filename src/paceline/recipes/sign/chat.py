@@ -1,0 +1,61 @@
+"""A language model's chat template as token ids, with gaps for the video, the question and the answer.
+
+The template is rendered once and stored in the run. So a template that prints the date can't change a resumed run,
+and the users' text, which is tokenised apart from it, can't be taken for one of its special tokens.
+"""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paceline.core.errors import UserError
+from paceline.core.files import read_record, write_json
+from paceline.data.text.tokenizer import HuggingFace, Tokenizer
+
+FORMAT = 1
+FILE = "chat.json"
+_GAP = "\ue000"  # a private-use character, which no template holds
+
+
+class Chat(NamedTuple):
+    """A sample is: opening, the video, the question, cue, the answer, closing. The last two carry the loss."""
+
+    opening: list[int]
+    cue: list[int]
+    closing: list[int]
+
+    @classmethod
+    def plain(cls, tokenizer: Tokenizer) -> "Chat":
+        if tokenizer.end_id is None:
+            raise UserError(f"{tokenizer.name} has neither a chat template nor an end token. Choose another --llm.")
+        return cls([tokenizer.end_id], tokenizer.encode("\n").tolist(), [tokenizer.end_id])
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / FILE, {"format": FORMAT, **self._asdict()})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Chat":
+        record = read_record(folder / FILE, FORMAT)
+        return cls(*(record[name] for name in cls._fields))
+
+
+def from_transformers(theirs: Any, name: str, system: str) -> tuple[Tokenizer, Chat]:
+    if not hasattr(theirs, "backend_tokenizer"):
+        raise UserError(f"{name} has no tokenizer.json, and transformers can't make one. Choose another --llm.")
+    tokenizer = HuggingFace(name, theirs.backend_tokenizer.to_str(), theirs.eos_token)
+    if not theirs.chat_template:
+        return tokenizer, Chat.plain(tokenizer)
+    turns = [{"role": "user", "content": _GAP}, {"role": "assistant", "content": _GAP}]
+    try:
+        text = theirs.apply_chat_template(
+            [{"role": "system", "content": system}] * bool(system) + turns, tokenize=False
+        )
+    except Exception as error:  # templates raise their own errors, and some allow no system turn
+        raise UserError(f"The chat template of {name} failed ({error}). Try an empty one with: --system ''") from None
+    if text.count(_GAP) != 2:
+        raise UserError(f"The chat template of {name} doesn't print each turn once. Choose another --llm.")
+    opening, cue, closing = text.split(_GAP)
+    # Whatever follows the token that ends the turn, such as a newline, is never generated.
+    ends = [match.end() for token in theirs.added_tokens_encoder if (match := re.search(re.escape(token), closing))]
+    closing = closing[: min(ends)] if ends else theirs.eos_token
+    return tokenizer, Chat(*(theirs.encode(part, add_special_tokens=False) for part in (opening, cue, closing)))

@@ -1,0 +1,180 @@
+"""The `sign` recipe."""
+
+import functools
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from paceline.core.console import Progress, say
+from paceline.core.errors import UserError, require
+from paceline.core.files import write_json
+from paceline.core.recipe import Recipe
+from paceline.data.clips.index import ClipIndex
+from paceline.data.clips.layouts import annotation_files
+from paceline.data.text.tokenizer import HuggingFace, Tokenizer, has_tokenizer, load_tokenizer
+from paceline.data.text.tokens import PADDING
+from paceline.recipes.sign import chat, samples
+from paceline.recipes.sign.chat import Chat
+from paceline.recipes.sign.config import SCRATCH, SignConfig, SignSampling
+from paceline.recipes.sign.model import SignModel, load_pretrained, transformers
+from paceline.recipes.sign.samples import Batch, Sample, Samples
+from paceline.recipes.sign.scores import text_scores
+
+_SCRATCH_VOCABULARY = 512
+_SHAPE = ("llm", "stage", "projector", "pool", "segments", "stack", "instruction", "max_length")
+
+
+class Sign(Recipe):
+    config: SignConfig = SignConfig()
+    unit = "tokens"
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.assets)
+
+    @functools.cached_property
+    def chat(self) -> Chat:
+        return Chat.load(self.assets)
+
+    def prepare_data(self, *, new_run: bool) -> None:
+        """Store what the model needs of the data. A run from --init-from has inherited it."""
+        config = self.config
+        if config.llm is None:
+            raise UserError("sign needs a language model. Give --llm its Hugging Face name or folder, or a --preset.")
+        require("sacrebleu", "Scoring translations")  # now, and not at the first validation
+        if not new_run:
+            return
+        index = ClipIndex(self._files()["train"], config.streams)
+        if not (self.assets / samples.STREAMS).exists():
+            samples.save_scales(index, self.assets)
+        elif config.streams and list(config.streams) != list(samples.load_scales(self.assets)):
+            raise UserError(f"--init-from {config.init_from} has other streams. Leave out --streams.")
+        if config.llm != SCRATCH:
+            theirs = load_pretrained(transformers().AutoTokenizer, config.llm)
+            tokenizer, template = chat.from_transformers(theirs, config.llm, config.system)
+        elif has_tokenizer(self.assets):
+            return
+        else:
+            texts = [config.instruction, *(clip.translation for clip in index.clips)]
+            template = Chat.plain(tokenizer := HuggingFace.trained_on(texts, _SCRATCH_VOCABULARY))
+        tokenizer.save(self.assets)
+        template.save(self.assets)
+
+    def _files(self) -> dict[str, Path]:
+        files = annotation_files(Path(self.config.data)) if self.config.data else {}
+        if "train" not in files:
+            raise UserError(
+                f"--data is {self.config.data}, but must be a folder with annotation.train.json, train.tsv or train.csv."
+            )
+        return files
+
+    def data(self, split: str) -> Samples | None:
+        file = self._files().get(split)
+        return self._samples(file, training=split == "train") if file else None
+
+    def eval_data(self) -> list[Any]:
+        return [self._samples(file, training=False) for file in _listings(Path(self.config.data or ""))]
+
+    def _samples(self, file: Path, *, training: bool) -> Samples:
+        scales = samples.load_scales(self.assets)
+        index = ClipIndex(file, list(scales))
+        dataset = Samples(index, self.config, scales, self.tokenizer, self.chat, training=training)
+        for note in index.notes:
+            say(note)
+        if shortened := dataset.shortened():
+            say(f"Note: {shortened} of the {len(dataset)} clips in {file.name} lose frames to fit --max-length.")
+        return dataset
+
+    def collate(self, batch: list[Sample]) -> Batch:
+        return samples.collate(batch, self.chat)
+
+    def count(self, batch: Batch) -> int:
+        return int((batch.targets.numpy() != PADDING).sum())
+
+    def model(self) -> SignModel:
+        widths = {name: len(scale.mean) for name, scale in samples.load_scales(self.assets).items()}
+        return SignModel(self.config, widths, self.tokenizer.size)
+
+    def loss(self, model: SignModel, batch: Batch) -> Tensor:
+        smoothing = self.config.label_smoothing if model.training else 0.0
+        return F.cross_entropy(model(batch).flatten(0, 1), batch.targets.flatten(), label_smoothing=smoothing)
+
+    def optimizer(self, model: SignModel) -> list[dict[str, Any]]:
+        groups: dict[tuple[bool, bool], list[Tensor]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                is_matrix = parameter.dim() == 2 and name != "markers" and "embed" not in name
+                groups.setdefault((name.startswith("llm."), is_matrix), []).append(parameter)
+        rates = {
+            True: self.config.lr,
+            False: self.config.lr if self.config.projector_lr is None else self.config.projector_lr,
+        }
+        return [
+            {"params": parameters, "lr": rates[in_llm]}
+            | ({"muon": self.config.optimizer == "muon"} if is_matrix else {"weight_decay": 0.0})
+            for (in_llm, is_matrix), parameters in groups.items()
+        ]
+
+    def blocks(self, model: SignModel) -> list[nn.Module]:
+        stacks = [module for module in model.llm.modules() if isinstance(module, nn.ModuleList)]
+        return list(stacks[0]) if stacks else [model]
+
+    def omitted(self, model: SignModel) -> set[str]:
+        """All of a pretrained model that doesn't train."""
+        if self.config.llm == SCRATCH:
+            return set()
+        return model.state_dict().keys() - {name for name, weight in model.named_parameters() if weight.requires_grad}
+
+    def predict(self, model: SignModel, batch: Batch) -> list[tuple[str, str]]:
+        return list(zip(self._generate(model, batch, self.config.beam), batch.references, strict=True))
+
+    def score(self, predictions: list[tuple[str, str]]) -> dict[str, float]:
+        return text_scores(predictions)
+
+    def _generate(self, model: SignModel, batch: Batch, beam: int) -> list[str]:
+        answers = model.generate(batch, beam, self.config.max_answer, self.chat.closing[-1])
+        return [self.tokenizer.decode(ids).strip() for ids in answers]
+
+    def sample(self, model: SignModel, options: SignSampling) -> Iterator[str]:
+        """The annotations of the validation split, or of --input, with a hypothesis for each clip."""
+        file = Path(options.input) if options.input else self._files().get("valid")
+        if file is None:
+            raise UserError("The run has no validation split. Give --input an annotation file or a table.")
+        dataset, size = self._samples(file, training=False), self.config.batch_size
+        with Progress("Translating", len(dataset)) as progress:
+            for start in range(0, len(dataset), size):
+                clips = dataset.index.clips[start : start + size]
+                batch = self.collate([dataset[start + offset] for offset in range(len(clips))]).to(model.markers.device)
+                for clip, text in zip(
+                    clips, self._generate(model, batch, options.beam or self.config.beam), strict=True
+                ):
+                    clip.annotation["hypothesis"] = text
+                progress.update(start + len(clips), f"{start + len(clips)} of {len(dataset)} clips")
+        videos: dict[str, dict[str, Any]] = {}
+        for clip in dataset.index.annotated:
+            videos.setdefault(clip.video, {"clip_order": []})["clip_order"].append(clip.name)
+            videos[clip.video][clip.name] = {"hypothesis": None} | clip.annotation  # None for a clip without frames
+        yield json.dumps(videos, indent=1, ensure_ascii=False) + "\n"
+
+    def export(self, model: SignModel, folder: Path) -> None:
+        save_file(
+            model.projectors.state_dict() | {"markers": model.markers.detach()}, folder / "projectors.safetensors"
+        )
+        if self.config.stage == 2:
+            model.llm.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # peft's empty model card
+        shutil.copytree(self.assets, folder, dirs_exist_ok=True)
+        write_json(folder / "sign.json", {"format": 1} | {name: getattr(self.config, name) for name in _SHAPE})
+
+
+def _listings(path: Path) -> list[Path]:
+    files = list(annotation_files(path).values()) if path.is_dir() else [path]
+    if not files:
+        raise UserError(f"{path} has no annotation.SPLIT.json, SPLIT.tsv or SPLIT.csv. Give one of those files.")
+    return files

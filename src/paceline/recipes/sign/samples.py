@@ -1,0 +1,183 @@
+"""Clips as samples: standardised and pooled frames, and the tokens around them."""
+
+import random
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline.core.errors import UserError
+from paceline.core.files import read_record, write_json
+from paceline.data.clips.clip import Clip, Frames
+from paceline.data.clips.index import ClipIndex
+from paceline.data.text.tokenizer import Tokenizer
+from paceline.data.text.tokens import PADDING
+from paceline.recipes.sign import tasks
+from paceline.recipes.sign.chat import Chat
+from paceline.recipes.sign.config import SignConfig
+
+FORMAT = 1
+STREAMS = "streams.json"
+_CLIPS_FOR_SCALE = 1000
+
+
+class Scale(NamedTuple):
+    """The mean and the standard deviation of each of a stream's features."""
+
+    mean: Frames
+    std: Frames
+
+
+def save_scales(index: ClipIndex, folder: Path) -> None:
+    """Measure each stream on clips spread over the training set, one clip at a time."""
+    streams = {}
+    for stream in index.streams:
+        count, total, squares = np.zeros((3, index.widths[stream]))
+        for clip in index.clips[:: max(1, len(index.clips) // _CLIPS_FOR_SCALE)]:
+            frames = np.ma.masked_invalid(clip.streams[stream].read().astype(np.float64))
+            count, total, squares = (
+                count + frames.count(0),
+                total + frames.filled(0).sum(0),
+                squares + (frames.filled(0) ** 2).sum(0),
+            )
+        mean = total / np.maximum(count, 1)
+        std = np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
+        streams[stream] = {"mean": mean.tolist(), "std": np.where(std > 1e-6 * (1 + abs(mean)), std, 1).tolist()}
+    write_json(folder / STREAMS, {"format": FORMAT, "streams": streams})
+
+
+def load_scales(folder: Path) -> dict[str, Scale]:
+    streams = read_record(folder / STREAMS, FORMAT)["streams"]
+    return {name: Scale(np.array(s["mean"], np.float32), np.array(s["std"], np.float32)) for name, s in streams.items()}
+
+
+class Sample(NamedTuple):
+    streams: list[Tensor]  # each (tokens, width)
+    question: list[int]  # up to where the answer starts
+    answer: list[int]
+    reference: str
+
+
+class Batch(NamedTuple):
+    """Padded on the left, so that all answers end together and only the last positions need logits."""
+
+    tokens: Tensor  # an id; or -1 - i for row i of the markers, followed by the projected streams
+    real: Tensor
+    targets: Tensor  # for the last positions
+    streams: list[Tensor]  # each holds the frames of every sample, end to end
+    references: list[str]
+
+    def to(self, device: torch.device) -> "Batch":
+        tensors = (tensor.to(device) for tensor in (self.tokens, self.real, self.targets))
+        return Batch(*tensors, [frames.to(device) for frames in self.streams], self.references)  # type: ignore[call-arg]
+
+
+class Samples:
+    def __init__(
+        self,
+        index: ClipIndex,
+        config: SignConfig,
+        scales: dict[str, Scale],
+        tokenizer: Tokenizer,
+        chat: Chat,
+        *,
+        training: bool,
+    ) -> None:
+        self.index, self._config, self._scales = index, config, scales
+        self._tokenizer, self._chat, self._training = tokenizer, chat, training
+        self._keywords = sorted({word for clip in index.annotated for word in clip.annotation.get("keywords") or []})
+        for stream, scale in scales.items():
+            if index.widths[stream] != len(scale.mean):
+                raise UserError(
+                    f"The stream {stream} is {index.widths[stream]} wide in {index.file}, and the model takes"
+                    f" {len(scale.mean)}. Give features of the kind that it was trained on."
+                )
+
+    def __len__(self) -> int:
+        return len(self.index.clips)
+
+    def __getitem__(self, number: int) -> Sample:
+        clip = self.index.clips[number]
+        asked = self._question(clip, self._training)
+        question, answer = self._tokens(asked)
+        streams = [self._stream(clip, name, asked.reversed) for name in self._scales]
+        kept = self._fit(clip, list(map(len, streams)), question, answer)
+        streams = [
+            rows[torch.linspace(0, len(rows) - 1, count).round().long()]
+            for rows, count in zip(streams, kept, strict=True)
+        ]
+        return Sample(streams, question, answer, asked.answer)
+
+    def shortened(self) -> int:
+        """How many clips lose frames to --max-length when they are translated."""
+        count = 0
+        for clip, frames in zip(self.index.clips, self.index.frames, strict=True):
+            lengths = [-(-self._parts(each) // self._config.stack) for each in frames]
+            count += self._fit(clip, lengths, *self._tokens(self._question(clip, False))) != lengths
+        return count
+
+    def _question(self, clip: Clip, drawn: bool) -> tasks.Question:
+        config = self._config
+        context = self.index.context(clip, config.prelude_window, config.context_window)
+        if drawn:
+            return tasks.draw_question(config, clip, context, self._keywords)
+        return tasks.translation(config, context, clip.translation)
+
+    def _tokens(self, asked: tasks.Question) -> tuple[list[int], list[int]]:
+        question, answer = self._tokenizer.encode_each([f"\n{asked.text}", asked.answer])
+        return question + self._chat.cue, answer + self._chat.closing
+
+    def _fit(self, clip: Clip, lengths: list[int], question: list[int], answer: list[int]) -> list[int]:
+        """How many tokens each stream keeps. Each has two markers, and all lose the same share."""
+        # Outside training, the true answer's length must not leak into what the model is shown.
+        text = len(question) + (len(answer) if self._training else self._config.max_answer)
+        spare = self._config.max_length - len(self._chat.opening) - text - 3 * len(lengths)
+        if spare < 0:
+            raise UserError(
+                f"The text of the clip {clip.video}/{clip.name} leaves no room for its frames."
+                f" Raise --max-length to {self._config.max_length - spare} or more, or give less context."
+            )
+        wanted = sum(lengths) - len(lengths)
+        return lengths if wanted <= spare else [1 + (length - 1) * spare // wanted for length in lengths]
+
+    def _parts(self, frames: int) -> int:
+        return self._config.segments or -(-frames // self._config.pool)
+
+    def _stream(self, clip: Clip, name: str, backwards: bool) -> Tensor:
+        config, (mean, std) = self._config, self._scales[name]
+        frames = torch.from_numpy((clip.streams[name].read() - mean) / std).nan_to_num(0, 0, 0)
+        if self._training and config.jitter:
+            start, end = (int(random.uniform(0, config.jitter) * len(frames)) for _ in range(2))
+            frames = frames[start : len(frames) - end]
+        if self._training and config.noise:
+            frames = frames + config.noise * torch.randn(frames.size(1))
+        frames = frames.flip(0) if backwards else frames
+        parts = F.adaptive_avg_pool1d(frames.T[None], self._parts(len(frames)))[0].T
+        return F.pad(parts, (0, 0, 0, -len(parts) % config.stack)).reshape(-1, config.stack * parts.size(1))
+
+
+def collate(samples: list[Sample], chat: Chat) -> Batch:
+    streams = [torch.cat(rows) for rows in zip(*(sample.streams for sample in samples), strict=True)]
+    starts: Any = 2 + np.cumsum([0, *map(len, streams)])  # after the two markers
+    rows = []
+    for sample in samples:
+        video = []
+        for stream, frames in enumerate(sample.streams):
+            video += [0, *range(starts[stream], starts[stream] + len(frames)), 1]
+            starts[stream] += len(frames)
+        rows.append([*chat.opening, *(-1 - row for row in video), *sample.question, *sample.answer])
+    return Batch(
+        _padded_left(rows, 0),
+        _padded_left([[1] * len(row) for row in rows], 0),
+        _padded_left([sample.answer for sample in samples], PADDING),
+        streams,
+        [sample.reference for sample in samples],
+    )
+
+
+def _padded_left(rows: list[list[int]], padding: int) -> Tensor:
+    longest = max(map(len, rows))
+    return torch.tensor([[padding] * (longest - len(row)) + row for row in rows])
