@@ -43,7 +43,6 @@ from paceline.timing.spans import Spans
 def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
     if place.rank:
         mute()
-    keep_freed_memory()
     share_cores(place.local_world)
     run, defaults, group = Run(request.out), defaults_of(recipe), Group(place)
     with ExitStack() as stack:
@@ -64,6 +63,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
             opening.load_origin(recipe, model)
         group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model))
 
+        keep_freed_memory(device.type)
         objective = Objective(recipe, model.to(device), device)
         limit = defaults.presets.get(request.preset or "", {}).get("micro_batch")
         choices = choose_all(objective, splits["train"], opened, limit, group)

@@ -9,7 +9,7 @@ import sys
 
 from paceline.core.machine import usable_cores
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def import_torch() -> None:
@@ -24,12 +24,12 @@ def import_torch() -> None:
         gc.enable()
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(device: str) -> None:
     """Stop glibc from handing a step's activations back to the kernel, only to fault them in again."""
-    if platform.system() != "Linux" or any(name.startswith("MALLOC_") for name in os.environ):
+    if device != "cpu" or platform.system() != "Linux" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # glibc's upper limit
+        mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 

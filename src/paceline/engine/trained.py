@@ -49,7 +49,6 @@ class Trained:
     average: int = 1  # over that checkpoint and those before it
 
     def open(self, group: Group) -> tuple[Objective, int]:
-        keep_freed_memory()
         share_cores(group.place.local_world)
         device, step = pick_device(self.device, group.place), group.first(self._step)
         recipe = self.load()
@@ -57,6 +56,7 @@ class Trained:
         model = build_model(recipe)
         folders = group.first(lambda: self._averaged(step))
         load_weights(model, mean_weights(folders), recipe.omitted(model))
+        keep_freed_memory(device.type)
         return Objective(recipe, model.to(device), device), step
 
     def _step(self) -> int:

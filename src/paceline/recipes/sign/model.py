@@ -30,9 +30,11 @@ def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
 def language_model(config: SignConfig, vocabulary: int) -> Any:
     library = transformers()
     if config.llm == SCRATCH:
-        sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-        return library.LlamaForCausalLM(library.LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=True, **sizes))
+        shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+        return library.LlamaForCausalLM(library.LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=True, **shape))
     options: dict[str, Any] = {"dtype": torch.bfloat16 if config.bits == 16 else torch.float32}
+    if not torch.cuda.is_available():
+        options["attn_implementation"] = "eager"  # on a CPU, torch's fused kernel has a slow backward in 16 bits
     if config.bits == 4:
         require("bitsandbytes", "--bits 4")
         options["quantization_config"] = library.BitsAndBytesConfig(
@@ -47,7 +49,7 @@ def language_model(config: SignConfig, vocabulary: int) -> Any:
     if config.stage == 1:
         return model
     peft = require("peft", "--stage 2")
-    sizes = {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
+    sizes: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes))
 
 
@@ -106,7 +108,7 @@ class SignModel(nn.Module):
         real = batch.real.gather(1, places.clamp_min(0)) * (places >= 0)
         questions = self.embed(batch._replace(tokens=batch.tokens.gather(1, places.clamp_min(0))))
         used = int(real.sum(1).max())
-        settings = {"num_beams": beam, "max_new_tokens": most, "eos_token_id": end, "pad_token_id": end}
+        settings: dict[str, Any] = {"num_beams": beam, "max_new_tokens": most, "eos_token_id": end, "pad_token_id": end}
         settings |= {"do_sample": False, "repetition_penalty": 1.0}
         answers = self.llm.generate(inputs_embeds=questions[:, -used:], attention_mask=real[:, -used:], **settings)
         return [ids[: ids.index(end)] if end in ids else ids for ids in answers.tolist()]

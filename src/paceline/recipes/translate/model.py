@@ -25,6 +25,17 @@ def _linear(inputs: int, outputs: int, *, bias: bool = False, stacked: int = 1, 
     return layer
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, torch draws a random number for each element, on one thread. Here one draw serves four."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        kept = draws.view(torch.int16)[: x.numel()].view(x.shape) >= int(self.p * 2**16) - 2**15
+        return x * kept * (1 / (1 - self.p))
+
+
 def positions(start: int, stop: int, width: int, device: torch.device) -> Tensor:
     """All the sines, then all the cosines. As in fairseq, the first token is at position 2."""
     rates = torch.exp(torch.arange(width // 2, device=device) * (-math.log(10_000) / (width // 2 - 1)))
@@ -44,7 +55,7 @@ class Layer(nn.Module):
             self.cross_out = _linear(width, width, zero=zero)
         self.up, self.down = _linear(width, config.ffn, bias=True), _linear(config.ffn, width, bias=True, zero=zero)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
-        self.dropout, self.relu_dropout = nn.Dropout(config.dropout), nn.Dropout(config.relu_dropout)
+        self.dropout, self.relu_dropout = Dropout(config.dropout), Dropout(config.relu_dropout)
 
     def forward(
         self, x: Tensor, real: Tensor, source: Tensor | None = None, past: list[Tensor] | None = None
@@ -100,7 +111,10 @@ class Transformer(nn.Module):
         self.encoder_norm, self.decoder_norm = (
             nn.LayerNorm(config.width) if config.norm == "pre" else nn.Identity() for _ in range(2)
         )
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
+        if config.zero_init and isinstance(self.decoder_norm, nn.LayerNorm):
+            # The network starts as the identity, which with shared embeddings would be sure of repeating its input.
+            nn.init.constant_(self.decoder_norm.weight, 0.5)
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         """The logits for each target token. Negative ids are padding."""
