@@ -32,12 +32,18 @@ def text(tmp_path):
     return path
 
 
+def shared(name):
+    return SHARED / name if (SHARED / name).exists() else missing(f"{SHARED / name} is absent")
+
+
 @pytest.fixture
 def shakespeare():
-    path = SHARED / "text" / "shakespeare.txt"
-    if not path.exists():
-        missing(f"{path} is absent")
-    return path
+    return shared("text/shakespeare.txt")
+
+
+@pytest.fixture
+def multi30k():
+    return shared("multi30k")
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,20 @@ class Wide(Plain):
         return nn.Sequential(nn.Linear(6, 512), nn.BatchNorm1d(512), nn.Linear(512, 512), nn.Linear(512, 2))
 
 
+class Scaled(Plain):
+    def __init__(self, scale=1.0, *, shape=(1,)):
+        self.scale = scale * len(shape)
+
+    def loss(self, model, batch):
+        return self.scale * super().loss(model, batch)
+
+
+class Unrepeatable(Plain):
+    def data(self, split):
+        inputs, targets = regression(split)
+        return TensorDataset(inputs + os.getpid() % 1000, targets)
+
+
 class FailsOnOneRank(Plain):
     def loss(self, model, batch):
         if os.environ.get("TOY_FAULT") and torch.distributed.get_rank() == 1:

@@ -6,6 +6,7 @@ from support import ROOT, cli, process, refused, show, snapshot, toy
 
 import paceline
 from paceline.cli.main import COMMANDS
+from paceline.recipes import BUILT_IN
 
 TINY = ["train", "gpt", "--preset", "tiny", "--data", "text.txt", "--out", "run"]
 
@@ -13,7 +14,13 @@ TINY = ["train", "gpt", "--preset", "tiny", "--data", "text.txt", "--out", "run"
 def test_help_show_and_prepare_import_neither_torch_nor_the_users_recipe(text):
     cli("train", toy("Plain"), "--out", "toy")
     cli(*TINY)
-    commands = [["--help"], *([name, "--help"] for name in COMMANDS), ["train", "gpt", "-h"], ["sample", "run", "-h"]]
+    commands = [
+        ["--help"],
+        *([name, "--help"] for name in COMMANDS),
+        *(["train", name, "-h"] for name in BUILT_IN),
+        ["sample", "run", "-h"],
+    ]
+    commands += [["prepare", "text", "-h"], ["prepare", "parallel", "-h"]]
     commands += [["show", "toy"], ["prepare", "text", "text.txt", "--out", "prepared"]]
     script = f"""
 import contextlib, sys

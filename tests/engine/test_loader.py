@@ -1,5 +1,6 @@
 import os
 import random
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -103,6 +104,14 @@ def test_a_step_that_counts_nothing_changes_nothing():
         ("loss", paceline.Recipe.loss, "has no method loss"),
         ("model", lambda self: None, "Return an nn.Module"),
         ("optimizer", lambda self, model: (1, 2), "Return one torch optimizer"),
+        ("optimizer", lambda self, model: [{"params": torch.ones(1, requires_grad=True)}], "isn't the model's"),
+        ("optimizer", lambda self, model: torch.optim.LBFGS(model.parameters()), "LBFGS"),
+        ("model", lambda self: torch.nn.LazyLinear(2), "lazy layer"),
+        ("model", lambda self: torch.nn.Embedding(2, 2, sparse=True), "sparse=False"),
+        ("model", torch.nn.Linear(6, 2), "has no method model"),
+        ("data", lambda self, split: regression(split), "TensorDataset"),
+        ("data", lambda self, split: np.load("nowhere.npy"), "nowhere.npy"),
+        ("config", dataclass(frozen=True)(type("Untyped", (paceline.Config,), {"lr": 0.5}))(), "lr: float = 0.5"),
         ("config", {"lr": 1}, "inherits from paceline.Config"),
     ],
 )

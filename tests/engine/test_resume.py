@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import torch
 from support import TOYS, assert_same_run, cli, process, refused, show, snapshot, toy, weights
-from toys import Plain
+from toys import Plain, Scaled
 
 import paceline
+from paceline.engine.journal import Journal
 
 
 @pytest.mark.parametrize("procs", [1, 2, 3])
@@ -144,3 +145,45 @@ def test_init_from_takes_a_runs_weights_and_settings_but_not_its_step():
     assert (summary["step"], summary["config"]["batch_size"]) == (4, 8)
     torch.testing.assert_close(weights("child"), parent, rtol=0, atol=0)
     assert "not a paceline run" in refused("train", toy("Plain"), "--init-from", "parent", "--out", "other")
+
+
+def test_a_recipe_is_rebuilt_with_its_arguments(capsys):
+    paceline.train(Scaled(5, shape=(1, 2)), "unbroken")
+    paceline.train(Scaled(5, shape=(1, 2)), "run", stop_at=np.int64(4))
+    cli("resume", "run")
+    assert_same_run("run", "unbroken")
+    paceline.train(Scaled(torch.tensor(3.0)), "run")
+    assert "arguments were" in capsys.readouterr().err
+    paceline.train(Scaled(torch.tensor(3.0)), "opaque", steps=1)
+    assert "arguments that a run can't store" in refused("eval", "opaque")
+
+
+def test_a_validation_that_was_cut_short_is_made_up_for(monkeypatch):
+    expected = paceline.train(Plain(), "unbroken", eval_every=6)["validations"]
+    for step in (6, 12):
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(
+                Journal,
+                "write",
+                lambda _, rows, step=step, real=Journal.write: (
+                    1 / 0 if "valid" in rows[0] and rows[0]["step"] == step else real(_, rows)
+                ),
+            )
+            paceline.train(Plain(), "run", eval_every=6, save_every=6)
+        assert (show("run")["state"], show("run")["checkpoints"][-1]) == ("failed", step)
+    summary = cli("resume", "run", "--json").json()
+    assert (summary["state"], summary["validations"]) == ("finished", expected)
+    assert_same_run("run", "unbroken")
+
+
+def test_a_run_that_failed_before_any_checkpoint_gives_way_to_the_mended_command():
+    assert "The loss was" in cli("train", toy("Plain"), "--out", "run", "--lr", 1e30, status=1).err
+    cli("train", toy("Plain"), "--out", "run")
+    cli("train", toy("Plain"), "--out", "unbroken")
+    assert_same_run("run", "unbroken")
+
+
+def test_data_that_differs_between_processes_is_noticed():
+    assert "sort any set()" in refused("train", toy("Unrepeatable"), "--out", "run", "--procs", 2)
+    process("train", toy("Unrepeatable"), "--out", "run")
+    assert "isn't what the run had" in cli("eval", "run").err

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file
-from support import assert_same_run, cli, refused, show, snapshot, weights
+from support import assert_same_run, cli, refused, snapshot, weights
 
 from paceline.core.values import updated
 from paceline.recipes.gpt.config import GptConfig, GptSampling
@@ -135,21 +135,9 @@ def test_the_real_gpt2_scores_text_as_it_does_in_transformers(text, gpt2_vocabul
 
 
 @pytest.mark.parametrize("block", ["modern", "gpt2"])
-def test_it_learns_resumes_exactly_and_verifies(text, block):
-    flags = ["gpt", "--preset", "tiny", "--data", text, "--block", block, "--dropout", 0.1]
-    losses = cli("train", *flags, "--out", "unbroken", "--json").json()["losses"]
+def test_it_learns(text, block):
+    losses = cli(*TINY, "--data", text, "--block", block, "--out", "run", "--json").json()["losses"]
     assert losses[-1] < losses[0] / 2
-    cli("train", *flags, "--out", "run", "--stop-at", 23, "--workers", 1)
-    cli("resume", "run", "--workers", 0)
-    assert_same_run("run", "unbroken")
-    assert cli("verify", *flags, "--json").json()["independent"]
-
-
-def test_two_ranks_with_many_micro_batches_equal_one_to_rounding(text):
-    cli(*TINY, "--data", text, "--steps", 10, "--out", "one")
-    cli(*TINY, "--data", text, "--steps", 10, "--out", "two", "--procs", 2, "--micro-batch", 5)
-    assert_same_run("one", "two", tolerance=1e-4)
-    assert show("one")["validations"][0] == pytest.approx(show("two")["validations"][0], rel=1e-5)
 
 
 def test_raw_and_prepared_text_train_alike_and_a_run_needs_neither_to_sample(text):

@@ -36,7 +36,11 @@ def parse(arguments: list[str], usage: str, about: str, **groups: Any) -> dict[s
 
     The instances supply the defaults that --help shows. Their own checks run later, on all layers together.
     """
-    owners = {name: group for group, settings in groups.items() for name in field_types(type(settings))}
+    owners: dict[str, str] = {}
+    for group, settings in groups.items():
+        for name in field_types(type(settings)):
+            if owners.setdefault(name, group) != group:
+                raise UserError(f"The recipe's setting {name} has the name of paceline's {flag(name)}. Rename it.")
     known = {flag(name): name for name in owners}
     known |= {flag(f"no_{n}"): n for s in groups.values() for n, kind in field_types(type(s)).items() if kind is bool}
     given = set()

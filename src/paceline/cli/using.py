@@ -1,7 +1,7 @@
 """`eval`, `sample` and `export`."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -107,7 +107,7 @@ def export_command(arguments: list[str]) -> None:
 
 def source_of(run: Run, moved: str | None) -> RecipeSource:
     stored = run.source()
-    return find_recipe(moved) if moved else stored
+    return replace(find_recipe(moved), arguments=stored.arguments) if moved else stored
 
 
 def _recipe_flag(arguments: list[str]) -> str | None:

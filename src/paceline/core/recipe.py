@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from paceline.core.config import Config
 from paceline.core.errors import UserError
@@ -25,6 +25,12 @@ class Recipe:
     """Set by the engine: the run's folder for small files that the model needs, such as a vocabulary."""
     data_cache: Path
     """Set by the engine: the run's folder for what `prepare_data` makes. Only training may rely on it."""
+    _built_with: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        recipe = super().__new__(cls)
+        recipe._built_with = args, kwargs  # a run records these, so that `eval` can build the same recipe
+        return recipe
 
     def model(self) -> nn.Module:
         """A new model, on the CPU. The random generators are seeded first."""
@@ -108,4 +114,5 @@ class Recipe:
 def defines(recipe: Recipe, method: str) -> bool:
     """Whether a recipe has its own version of one of the methods."""
     found = getattr(recipe, method)
-    return callable(found) and getattr(found, "__func__", None) is not getattr(Recipe, method)
+    is_layer = hasattr(found, "state_dict")  # as after `self.model = nn.Linear(...)`
+    return callable(found) and not is_layer and getattr(found, "__func__", None) is not getattr(Recipe, method)

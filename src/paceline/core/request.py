@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core.config import ALTERNATIVES, Config, Execution, flag
+from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
@@ -74,7 +75,8 @@ def new_config(request: Request, defaults: Config) -> Config:
     values: dict[str, Any] = {}
     for layer in layers:
         values |= {second: None for first, second in ALTERNATIVES if first in layer} | layer
-    return updated(defaults, values)
+    config = updated(defaults, values)
+    return updated(config, {"data": absolute(os.fspath(config.data))}) if config.data else config
 
 
 def stored_config(defaults: Config, record: dict[str, Any]) -> Config:
@@ -87,6 +89,8 @@ def resumed_config(request: Request, defaults: Config, run: Run) -> Config:
     record, given = run.record(), request.experiment(defaults)
     if request.source.name != record["recipe"]["name"]:
         raise UserError(f"{run} is a run of {run.source()}, not of {request.source}. Choose another --out.")
+    if request.source.arguments != run.source().arguments:
+        say(f"Warning: the recipe's arguments were {run.source().arguments}, and are now {request.source.arguments}.")
     if not request.resume:
         _refuse_changes(request, given, defaults, run, record)
     config = stored_config(defaults, record)

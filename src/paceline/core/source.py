@@ -1,19 +1,24 @@
 """Where a run's recipe comes from, and how to import it again. Importing runs the user's code."""
 
+import ast
+import functools
 import importlib
 import importlib.util
 import inspect
 import sys
 import zlib
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from paceline.core.config import Config
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe, defines
 from paceline.core.values import suggestion
 
+_LONGEST_LITERAL = 10_000
 _importing: list[str] = []
 
 
@@ -24,12 +29,17 @@ class RecipeSource:
     name: str
     file: str | None = None
     built_in: bool = False
+    arguments: dict[str, str | None] = field(default_factory=dict)
+    """Those of its constructor, as Python literals; None for one that isn't a literal."""
 
     @classmethod
     def of(cls, recipe: Recipe) -> "RecipeSource":
         kind = type(recipe)
         file = getattr(sys.modules.get(kind.__module__), "__file__", None)  # a notebook has none
-        return cls(kind.__name__, str(Path(file).resolve()) if file else None)
+        args, kwargs = recipe._built_with
+        bound = _signature(kind).bind(*args, **kwargs).arguments
+        arguments = {name: _literal(value) for name, value in bound.items()}
+        return cls(kind.__name__, str(Path(file).resolve()) if file else None, arguments=arguments)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.name}" if self.file else self.name
@@ -56,14 +66,30 @@ def import_recipe(source: RecipeSource) -> Recipe:
     if source.name not in recipes:
         hint = suggestion(source.name, recipes) if recipes else "Define one at the top level of the file."
         raise UserError(f"{source.file} has no subclass of paceline.Recipe named {source.name}. {hint}")
+    signature = _signature(recipes[source.name])
     try:
-        inspect.signature(recipes[source.name]).bind()
-    except TypeError:
+        # A None fails here, as does a missing argument.
+        values: Any = {name: ast.literal_eval(literal or "") for name, literal in source.arguments.items()}
+        bound = inspect.BoundArguments(signature, values)
+        signature.bind(*bound.args, **bound.kwargs)
+    except (SyntaxError, TypeError):
         raise UserError(
-            f"{source.name}() needs arguments, so it can't be built from the command line."
-            " Move them into its config, or give them defaults."
+            f"{source.name} takes arguments that a run can't store, so it can't be built from the command line."
+            " Move them into its config, or build them inside the recipe."
         ) from None
-    return recipes[source.name]()
+    return recipes[source.name](*bound.args, **bound.kwargs)
+
+
+def _signature(kind: type[Recipe]) -> inspect.Signature:
+    return inspect.signature(functools.partial(kind.__init__, None))  # type: ignore[arg-type]
+
+
+def _literal(value: Any) -> str | None:
+    text = repr(value)
+    with suppress(ValueError, SyntaxError, RuntimeError):
+        if len(text) <= _LONGEST_LITERAL and type(ast.literal_eval(text)) is type(value):
+            return text
+    return None
 
 
 def refuse_while_importing() -> None:
@@ -86,6 +112,13 @@ def defaults_of(recipe: Recipe) -> Config:
     config = recipe.config() if inspect.isclass(recipe.config) else recipe.config
     if not isinstance(config, Config) or "__dataclass_fields__" not in vars(type(config)):
         raise UserError(f"{name}.config must be a @dataclass(frozen=True) that inherits from paceline.Config.")
+    own = vars(type(config))
+    for setting in fields(config):
+        if setting.name in own and setting.name not in inspect.get_annotations(type(config)):
+            raise UserError(
+                f"{type(config).__name__}.{setting.name} has no type, so the dataclass ignores it."
+                f" Write it as: {setting.name}: {type(own[setting.name]).__name__} = {own[setting.name]!r}"
+            )
     return config
 
 

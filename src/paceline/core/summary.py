@@ -9,15 +9,13 @@ from paceline.core.run import Run
 
 def summarize(run: Run) -> dict[str, Any]:
     record, last, saved = run.record(), run.last_attempt(), run.saved_steps()
-    losses, validations = _history(run)
+    losses, validations = history(run)
     state, error = last.get("state", "stopped"), last.get("error")
     if is_locked(run.path):
         state, error = "running", None
-    elif saved and saved[-1] >= record["steps"]:
-        state, error = "finished", None
     elif state == "running":
         state, error = ("failed", "The process ended without saying why: it was killed, or the machine went down.")
-    elif state == "finished":  # and has since been extended, or has lost its last checkpoint
+    elif state == "finished" and record["steps"] not in saved:  # extended since, or its last checkpoint is gone
         state = "stopped"
     return {
         "run": str(run),
@@ -41,11 +39,11 @@ def summarize(run: Run) -> dict[str, Any]:
 def best_validation(run: Run) -> dict[str, Any] | None:
     """The validation with the lowest loss, among those whose step has a checkpoint."""
     saved = set(run.saved_steps())
-    rows = [row for row in _history(run)[1] if row["step"] in saved and row.get("loss") is not None]
+    rows = [row for row in history(run)[1] if row["step"] in saved and row.get("loss") is not None]
     return min(rows, key=lambda row: row["loss"], default=None)
 
 
-def _history(run: Run) -> tuple[list[float | None], list[dict[str, Any]]]:
+def history(run: Run) -> tuple[list[float | None], list[dict[str, Any]]]:
     """The losses from step 1, and the validations. An attempt replaces all that came after its first step."""
     losses: list[float | None] = []
     validations: list[dict[str, Any]] = []

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import enum
+import numbers
 import os
 import types
 import typing
@@ -60,8 +61,10 @@ def plain(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
-    if value is None or isinstance(value, bool | int | float | str):
+    if value is None or isinstance(value, bool | str):
         return value
+    if isinstance(value, numbers.Real):  # NumPy's too
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
     raise UserError(
         f"A run can't store the setting {value!r}. Use numbers, text, booleans, paths, enums or tuples of them."
     )
@@ -81,7 +84,7 @@ def _convert(value: Any, kind: Any) -> Any:
             kinds = arguments if origin is tuple and ... not in arguments else arguments[:1] * len(value)
             return origin(_convert(item, item_kind) for item, item_kind in zip(value, kinds, strict=True))
     elif kind in (int, float):
-        number = isinstance(value, int | float) and not isinstance(value, bool)
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool)
         if number and (kind is float or float(value).is_integer()):  # TOML reads 1e5 as a float
             return kind(value)
     elif kind in (str, Path):

@@ -18,13 +18,14 @@ from paceline.core.recipe import Recipe
 from paceline.core.request import Request
 from paceline.core.run import Attempt, Run
 from paceline.core.source import defaults_of
-from paceline.core.summary import best_validation
+from paceline.core.summary import best_validation, history
 from paceline.core.values import plain, updated
 from paceline.engine import opening
 from paceline.engine.checkpoint.saver import Saver, tidy
 from paceline.engine.checkpoint.state import restore
 from paceline.engine.choices import Choice, choose_all
 from paceline.engine.device import hardware_name, pick_device
+from paceline.engine.fingerprint import check_unchanged
 from paceline.engine.group import Group
 from paceline.engine.journal import Journal
 from paceline.engine.loader import Fetcher, Loader
@@ -34,6 +35,7 @@ from paceline.engine.objective import Objective, build_model
 from paceline.engine.planning import plan_for, sweep_for
 from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.step import Learner
+from paceline.engine.supported import warn_of_unused_flags
 from paceline.engine.tasks import SideWork
 from paceline.launch.ranks import Place
 from paceline.launch.signals import StopRequest
@@ -61,7 +63,8 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         model = build_model(recipe)
         if not opened.start:
             opening.load_origin(recipe, model)
-        group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model))
+        group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model, new=opened.new))
+        group.each(lambda: check_unchanged(run.record()["data"], splits, recipe.config.data) if place.rank else None)
 
         keep_freed_memory(device.type)
         objective = Objective(recipe, model.to(device), device)
@@ -69,6 +72,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         choices = choose_all(objective, splits["train"], opened, limit, group)
         spans = Spans()
         learner = Learner(objective, place.world, spans)
+        warn_of_unused_flags(learner.optimizer, recipe.config, run.record()["given"])
         if opened.start:
             restore(learner, run.checkpoint(opened.start))
 
@@ -95,24 +99,27 @@ def _train(
     """Returns whether the recipe has declared the run done before its last step."""
     config, device = learner.config, learner.objective.device
     micro_batch, workers = choices["micro_batch"].value, choices["workers"].value
-    numbers = range(start + 1, min(config.steps, execution.stop_at or config.steps) + 1)
+    first, last = start + 1, min(config.steps, execution.stop_at or config.steps)
     plan = plan_for(splits["train"], micro_batch, group.rank, group.world)
     best = group.first(lambda: best_validation(run))
+    validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
     with ExitStack() as stack:
-        train = Loader(splits["train"], plan.micro_batches(numbers[0], numbers[-1]), workers, device)
+        train = Loader(splits["train"], plan.micro_batches(first, last), workers, device)
         loaded = iter(stack.enter_context(closing(train)))  # workers fork here, before our own threads start
         valid = None
         if "valid" in splits:
             sweep = sweep_for(splits["valid"], micro_batch, group.rank, group.world)
             valid = stack.enter_context(closing(Loader(splits["valid"], sweep, workers, device)))
-        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, numbers[0], spans)))
+        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first, spans)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
-        progress = stack.enter_context(Progress("Training", numbers[-1], start))
+        progress = stack.enter_context(Progress("Training", last, start))
         metrics = Metrics(group, journal, progress, plan, config.steps, learner.objective.recipe.unit)
-        side = SideWork(learner, execution, group, metrics, journal, saver, valid, best)
+        side = SideWork(learner, execution, group, metrics, journal, saver, valid, best, start)
         wishes = side.wishes | {"stop": lambda: stop.requested}
+        if start and not validated:
+            side.catch_up()
         spans.begin()
-        training = steps(learner, loaded, plan.count, numbers, wishes, group, spans)
+        training = steps(learner, loaded, plan.count, range(first, last + 1), wishes, group, spans)
         run_loop(map(metrics.add, training), side.tasks, spans, lambda: side.done)
         saver.wait()
     return side.done

@@ -23,6 +23,7 @@ from paceline.engine.loader import Fetcher
 
 _SECONDS, _MOST, _AT_ONCE = 0.25, 4096, 8
 _TOLERANCE = 1e-5
+_UNREPEATABLE = " If it hasn't changed, data() differs between processes: sort any set(), and seed any generator."
 
 
 def fingerprint(fetcher: Fetcher) -> dict[str, Any]:
@@ -52,6 +53,7 @@ def check_unchanged(stored: dict[str, Any], splits: dict[str, Fetcher], where: s
         raise UserError(
             f"The data{f' ({where})' if where else ''} has changed since this run began: its {split} split"
             f" {difference}. Restore it, or start a new run from these weights with --init-from and another --out."
+            + (_UNREPEATABLE if "probed" in then else "")
         )
 
 

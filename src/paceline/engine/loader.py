@@ -33,6 +33,8 @@ class Fetcher(Dataset[Loaded | UserError]):
                 f"{name} returned a {type(dataset).__name__}. Return a data set with __len__ and __getitem__,"
                 " not a loader or a stream: paceline orders and batches the samples so that it can resume."
             )
+        if isinstance(dataset, tuple) and len(dataset) == 2 and all(getattr(part, "ndim", 0) for part in dataset):
+            raise UserError(f"{name} returned two arrays. Return them as torch.utils.data.TensorDataset(x, y).")
         self.recipe, self.dataset, self.samples = recipe, dataset, len(dataset)
         self._collates = defines(recipe, "collate")
         self._draws = False
@@ -41,7 +43,10 @@ class Fetcher(Dataset[Loaded | UserError]):
     def of(cls, recipe: Recipe, split: str) -> "Fetcher | None":
         """None where the split is absent or empty."""
         seed_host(key_for(recipe.config.seed, "data"))  # the same for both splits, so a random_split agrees
-        dataset = recipe.data(split)
+        try:
+            dataset = recipe.data(split)
+        except FileNotFoundError as error:
+            raise UserError(f"The recipe's data is missing: {error}. Check the path, or give it with --data.") from None
         fetcher = None if dataset is None else cls(recipe, dataset)
         return fetcher if fetcher and fetcher.samples else None
 

@@ -52,11 +52,9 @@ def steps(
 
 
 def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans, done: Callable[[], bool]) -> None:
-    for step in training:
+    while not done() and (step := next(training, None)):
         for task in tasks:
             if task.due(step):
                 with spans(task.name):
                     task.run(step)
         spans.end_step(step.number)
-        if done():
-            return

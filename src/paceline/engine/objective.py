@@ -4,6 +4,7 @@ DDP wraps this and not the model. So the recipe's `loss` gets its own model, whi
 and no wrapper's prefix ever reaches a weight's name.
 """
 
+import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -15,6 +16,7 @@ from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
 from paceline.engine.precision import DTYPES
 from paceline.engine.seeding import key_for, seed_host
+from paceline.engine.supported import check_model
 
 
 class _Filler:
@@ -29,6 +31,7 @@ def build_model(recipe: Recipe) -> nn.Module:
     model = recipe.model()
     if not isinstance(model, nn.Module):
         raise UserError(f"{type(recipe).__name__}.model() returned a {type(model).__name__}. Return an nn.Module.")
+    check_model(model)
     return model if model.training else model.train()  # pretrained models come in evaluation mode
 
 
@@ -47,10 +50,12 @@ class Objective(nn.Module):
         if not isinstance(means.get("loss"), Tensor):
             raise self._bad_loss(f"a {type(result).__name__} with no tensor as its loss")
         for name, mean in means.items():
-            if isinstance(mean, int | float):
-                means[name] = torch.full((), mean, dtype=torch.float32, device=self.device)
+            if isinstance(mean, numbers.Real):
+                means[name] = torch.full((), float(mean), dtype=torch.float32, device=self.device)
             elif not isinstance(mean, Tensor) or mean.numel() != 1:
                 raise self._bad_loss(f"{name} of shape {tuple(getattr(mean, 'shape', ()))}, not one number")
+            elif mean.device != self.device:
+                means[name] = mean.to(self.device)
         if torch.is_grad_enabled() and not means["loss"].requires_grad:
             raise self._bad_loss("a loss that doesn't depend on any trainable weight")
         return means

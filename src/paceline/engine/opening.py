@@ -35,19 +35,22 @@ class Opening(NamedTuple):
 def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
     """None if there is nothing to do. The caller holds the run's lock. Nothing is changed yet."""
     execution = execution_for(request, defaults, run)
-    if not run.exists():
+    last = run.last_attempt()
+    # A run that failed before its first checkpoint holds nothing, so the mended command may replace it.
+    void = not request.resume and not run.saved_steps() and last.get("state", "failed") == "failed"
+    if void or not run.exists():
         return Opening(plain(new_config(request, defaults)), execution, 0, {}, new=True)
     config = resumed_config(request, defaults, run)
     start = newest_sound(run) or 0
     if request.resume and request.values.get("steps", config.steps) != config.steps:
         config = _with_length(config, request.values["steps"], start)
     resume = f"paceline resume {shlex.quote(str(run))}"
-    if start >= config.steps:
+    if start >= config.steps and last.get("state") == "finished":  # otherwise its last validation is still owed
         say(f"{run} is finished: all {config.steps} steps are done. To extend it: {resume} --steps {2 * config.steps}")
-    elif execution.stop_at is not None and start >= execution.stop_at:
+    elif execution.stop_at is not None and config.steps > start >= execution.stop_at:
         say(f"{run} is already at step {start}, and --stop-at is {execution.stop_at}. To go on: {resume}")
     else:
-        return Opening(plain(config), execution, start, run.last_attempt(), new=False)
+        return Opening(plain(config), execution, start, last, new=False)
     return None
 
 
@@ -111,11 +114,18 @@ def load_origin(recipe: Recipe, model: nn.Module) -> None:
 
 
 def record_run(
-    request: Request, run: Run, recipe: Recipe, defaults: Config, splits: dict[str, Fetcher], model: nn.Module
+    request: Request,
+    run: Run,
+    recipe: Recipe,
+    defaults: Config,
+    splits: dict[str, Fetcher],
+    model: nn.Module,
+    *,
+    new: bool,
 ) -> None:
     """Create run.json; or check the data against it, and note a new length or new places."""
     config = recipe.config
-    if run.exists():
+    if not new:
         record = run.record()
         check_unchanged(record["data"], splits, config.data)
         record["config"]["data"] = config.data

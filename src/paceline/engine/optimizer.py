@@ -26,7 +26,7 @@ class AdamWMuon:
     def __init__(self, groups: list[dict[str, Any]], config: Config, muon_dtype: torch.dtype) -> None:
         defaults: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "muon": False, "split": 1}
         self.param_groups: list[dict[str, Any]] = [
-            defaults | group | {"params": list(group["params"])} for group in groups
+            defaults | group | {"params": _listed(group["params"])} for group in groups
         ]
         self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         self._config, self._muon_dtype = config, muon_dtype
@@ -76,6 +76,10 @@ class AdamWMuon:
             eps=self._config.eps,
             maximize=False,
         )
+
+
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
 
 
 Optimizer = AdamWMuon | torch.optim.Optimizer

@@ -18,6 +18,7 @@ from paceline.engine.optimizer import AdamWMuon, build_optimizer
 from paceline.engine.parallel import parallelize
 from paceline.engine.schedule import rate_factor
 from paceline.engine.seeding import key_for, seed_all
+from paceline.engine.supported import check_optimizer
 from paceline.timing.spans import Spans
 
 
@@ -37,6 +38,7 @@ class Learner:
         self._parallel = parallelize(objective, world)
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = build_optimizer(objective.recipe, self.model, objective.precision)
+        check_optimizer(self.optimizer, self.model)
         self._peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(objective.device.type) if objective.precision == "fp16" else None
         self.ema = Ema(self.model, self.config.ema) if self.config.ema else None

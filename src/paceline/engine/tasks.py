@@ -29,30 +29,40 @@ class SideWork:
         saver: Saver,
         valid: Loader | None,
         best: dict[str, Any] | None,
+        start: int,
     ) -> None:
         self._learner, self._execution, self._group, self._valid = learner, execution, group, valid
         self._metrics, self._journal, self._saver = metrics, journal, saver
         self._best_loss = best["loss"] if best else math.inf
-        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._saved_step, self._saved_at = start, time.monotonic()
         self._reserved = False
         self.done = False  # by the recipe's own measure
         self.wishes = {"report": metrics.wanted, "save": self._overdue}
         # Saving comes before validating: the two then overlap, and a validation that fails loses no training.
         self.tasks = [
             Task("report", lambda step: "report" in step.wishes, self._report),
-            Task("save", self._save_is_due, self._save),
-            Task("evaluate", self._validation_is_due, self._validate),
+            Task("save", self._save_is_due, lambda step: self._save(step.number)),
+            Task("evaluate", self._validation_is_due, lambda step: self._validate(step.number)),
         ]
+
+    def catch_up(self) -> None:
+        """Before training on: the validation that the last attempt saved for, but didn't live to finish."""
+        if self._validates_at(self._saved_step):
+            self._validate(self._saved_step)
 
     def _overdue(self) -> bool:
         return 0 < self._execution.save_minutes * 60 <= time.monotonic() - self._saved_at
 
     def _save_is_due(self, step: Step) -> bool:
-        return step.last or "save" in step.wishes or _every(self._execution.save_every, step)
+        return step.last or "save" in step.wishes or _every(self._execution.save_every, step.number)
 
     def _validation_is_due(self, step: Step) -> bool:
-        scheduled = step.number == self._learner.config.steps or _every(self._execution.eval_every, step)
-        return scheduled and self._valid is not None and "stop" not in step.wishes
+        hurried = "stop" in step.wishes and step.number < self._learner.config.steps
+        return self._validates_at(step.number) and not hurried
+
+    def _validates_at(self, step: int) -> bool:
+        scheduled = step == self._learner.config.steps or _every(self._execution.eval_every, step)
+        return scheduled and self._valid is not None
 
     def _report(self, step: Step) -> None:
         self._saver.check()
@@ -61,28 +71,28 @@ class SideWork:
             self._reserved = True
             self._saver.reserve(capture(self._learner))
 
-    def _save(self, step: Step) -> None:
+    def _save(self, step: int) -> None:
         self._metrics.report(wait=True)  # a host sync, and a needed one: a NaN must be seen before it is saved
-        self._saver.save(step.number, capture(self._learner), after=self._journal.sync())
-        self._saved_step, self._saved_at = step.number, time.monotonic()
+        self._saver.save(step, capture(self._learner), after=self._journal.sync())
+        self._saved_step, self._saved_at = step, time.monotonic()
 
-    def _validate(self, step: Step) -> None:
+    def _validate(self, step: int) -> None:
         assert self._valid is not None
         self._metrics.report(wait=True)
         with self._learner.ema.applied() if self._learner.ema else nullcontext():
             scores = evaluate(self._learner.objective, self._valid, self._group)
-        self._journal.write([{"step": step.number, "time": time.time(), "valid": scores}])
+        self._journal.write([{"step": step, "time": time.time(), "valid": scores}])
         if scores["loss"] is None:
             return
-        say(f"Step {step.number}: validation " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "count"))
+        say(f"Step {step}: validation " + ", ".join(f"{k} {v:.4f}" for k, v in scores.items() if k != "count"))
         is_best = scores["loss"] < self._best_loss
         self.done = self._group.first(lambda: bool(self._learner.objective.recipe.done(scores)))
-        if (is_best or self.done) and self._saved_step != step.number:
+        if (is_best or self.done) and self._saved_step != step:
             self._save(step)
         if is_best:
             self._best_loss = scores["loss"]
-            self._saver.mark_best(step.number)
+            self._saver.mark_best(step)
 
 
-def _every(interval: int, step: Step) -> bool:
-    return interval > 0 and step.number % interval == 0
+def _every(interval: int, step: int) -> bool:
+    return interval > 0 and step % interval == 0

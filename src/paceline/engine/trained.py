@@ -26,7 +26,7 @@ from paceline.engine.checkpoint.manifest import Damaged, newest_sound, verify
 from paceline.engine.checkpoint.state import load_weights, mean_weights, stored_state
 from paceline.engine.device import hardware_name, pick_device
 from paceline.engine.evaluate import evaluate
-from paceline.engine.fingerprint import same_data
+from paceline.engine.fingerprint import check_unchanged, same_data
 from paceline.engine.group import Group
 from paceline.engine.journal import finite
 from paceline.engine.loader import Fetcher, Loaded, Loader
@@ -104,7 +104,7 @@ def eval_run(trained: Trained, data: str | None, options: dict[str, Any], place:
     chosen = {"micro_batch": recipe.config.batch_tokens or recipe.config.batch_size} | chosen | options
     objective.precision = chosen["precision"]
     with tempfile.TemporaryDirectory(prefix="paceline-") as scratch:
-        fetchers = _given_data(objective, data, Path(scratch)) if data else _validation_data(objective)
+        fetchers = _given_data(objective, data, Path(scratch)) if data else _validation_data(objective, trained.run)
         sweeps = [sweep_for(fetcher, chosen["micro_batch"], place.rank, place.world) for fetcher in fetchers]
 
         def micro_batches() -> Iterator[Loaded]:
@@ -119,8 +119,12 @@ def eval_run(trained: Trained, data: str | None, options: dict[str, Any], place:
         return finite(evaluate(objective, micro_batches(), group)) | {"step": step}
 
 
-def _validation_data(objective: Objective) -> list[Fetcher]:
+def _validation_data(objective: Objective, run: Run) -> list[Fetcher]:
     if fetcher := Fetcher.of(objective.recipe, "valid"):
+        try:
+            check_unchanged({"valid": run.record()["data"].get("valid", {"samples": 0})}, {"valid": fetcher}, None)
+        except UserError:
+            say("Warning: this validation data isn't what the run had. If it should be, sort any set() in data().")
         return [fetcher]
     raise UserError('The run has no validation split. Give --data, or have the recipe\'s data("valid") return one.')
 

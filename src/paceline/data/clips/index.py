@@ -19,11 +19,9 @@ class ClipIndex:
     def __init__(self, file: Path, streams: Sequence[str] = ()) -> None:
         self.file, self.annotated = file, read_clips(file)
         found = {stream for clip in self.annotated for stream in clip.streams}
-        if lacking := [
-            stream for stream in streams or ["any stream"] if stream not in found and (streams or not found)
-        ]:
+        if not found or not found.issuperset(streams):
             raise UserError(
-                f"{file} has no features for {lacking[0]} (found: {', '.join(sorted(found)) or 'none'}). A table needs a"
+                f"{file} lacks features for {', '.join(sorted(set(streams) - found)) or 'any stream'}. A table needs a"
                 " column of .npy paths; an annotation file needs STREAM/metadata_STREAM.SPLIT.json beside it."
             )
         usual = [stream for stream in _USUAL_ORDER if stream in found]

@@ -115,7 +115,7 @@ def _write(
         Progress("Tokenising", count) as progress,
     ):
         for sentences in in_parallel(encode, chunks):
-            kept = []
+            kept: list[list[int]] = []
             for pair in zip(sentences[::2], sentences[1::2], strict=True):
                 if longest and min(map(len, pair)) == 1:
                     problems["pairs left out for an empty side"] += 1

@@ -47,7 +47,7 @@ def sniff(head: bytes, path: Path) -> Encoding | None:
     for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
         if high.count(0) > len(high) / 2 and low.count(0) <= len(low) / 100:
             return Encoding(name, 0)
-    if zeros > len(head) / 1000 or head.startswith((b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")):
+    if zeros > 2 + len(head) / 1000 or head.startswith((b"%PDF-", b"PK\x03\x04", b"\xff\xd8\xff", b"\x89PNG")):
         return None
     invalid = len(_ESCAPED.findall(head.decode("utf-8", "surrogateescape")))
     if invalid > 16 + len(head) / 5:  # more accents than any Western language has

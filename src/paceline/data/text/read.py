@@ -88,7 +88,7 @@ class Reader:
     ) -> Iterator[tuple[list[str], Position, dict[str, int]]]:
         start = head[encoding.skip :].decode(encoding.name, "ignore").lstrip()
         # An array, or an object laid out over many lines, is one JSON value and has to be read whole.
-        whole = inner_suffix(path) == ".json" and re.match(r"\[|\{\s*\n", start)
+        whole = start.startswith("[") or (inner_suffix(path) == ".json" and re.match(r"\{\s*\n", start))
 
         def cut(text: str) -> int:
             length = 0 if whole else text.rfind("\n") + 1

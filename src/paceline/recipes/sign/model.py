@@ -49,7 +49,11 @@ def language_model(config: SignConfig, vocabulary: int) -> Any:
     if config.stage == 1:
         return model
     peft = require("peft", "--stage 2")
-    sizes: dict[str, Any] = {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout}
+    sizes: dict[str, Any] = {
+        "r": config.lora_rank,
+        "lora_alpha": config.lora_alpha,
+        "lora_dropout": config.lora_dropout,
+    }
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes))
 
 

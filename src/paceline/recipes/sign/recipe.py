@@ -70,7 +70,7 @@ class Sign(Recipe):
         files = annotation_files(Path(self.config.data)) if self.config.data else {}
         if "train" not in files:
             raise UserError(
-                f"--data is {self.config.data}, but must be a folder with annotation.train.json, train.tsv or train.csv."
+                f"--data is {self.config.data}, but must hold annotation.train.json, train.tsv or train.csv."
             )
         return files
 

@@ -71,8 +71,8 @@ class Batch(NamedTuple):
     references: list[str]
 
     def to(self, device: torch.device) -> "Batch":
-        tensors = (tensor.to(device) for tensor in (self.tokens, self.real, self.targets))
-        return Batch(*tensors, [frames.to(device) for frames in self.streams], self.references)  # type: ignore[call-arg]
+        streams = [frames.to(device) for frames in self.streams]
+        return Batch(self.tokens.to(device), self.real.to(device), self.targets.to(device), streams, self.references)
 
 
 class Samples:

@@ -1,0 +1,234 @@
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import peft
+import pytest
+import sacrebleu
+import torch
+import transformers
+from corpora import SENTENCES, write_clip_table, write_sign_llava
+from safetensors.torch import load_file
+from support import assert_same_run, cli, missing, refused, weights
+
+from paceline.core.request import stored_config
+from paceline.core.run import Run
+from paceline.data.clips.clip import Clip
+from paceline.data.clips.index import ClipIndex
+from paceline.data.text.tokenizer import HuggingFace
+from paceline.engine.opening import attach
+from paceline.recipes.sign import chat
+from paceline.recipes.sign.config import SignConfig
+from paceline.recipes.sign.recipe import Sign
+from paceline.recipes.sign.scores import text_scores
+from paceline.recipes.sign.tasks import draw_question
+
+TINY = ["train", "sign", "--preset", "tiny"]
+TEMPLATE = "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+
+
+@pytest.fixture
+def llm():
+    """A small chat model in a folder, as one from the Hub would be."""
+    Path("words.json").write_text(HuggingFace.trained_on(SENTENCES, 300).definition)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file="words.json", chat_template=TEMPLATE)
+    tokenizer.add_special_tokens({"eos_token": "<|end|>", "bos_token": "<|start|>"})
+    tokenizer.save_pretrained("llm")
+    torch.manual_seed(0)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.1, **shape)
+    transformers.LlamaForCausalLM(config).save_pretrained("llm")
+    return ["--llm", "llm", "--precision", "fp32", "--compile", "off", "--max-answer", 4]
+
+
+def opened(run):
+    recipe = Sign()
+    attach(recipe, stored_config(recipe.config, Run(run).record()), Run(run))
+    return recipe
+
+
+def test_tiny_learns_two_sentences_in_50_steps_and_not_without_the_features():
+    summary = cli(*TINY, "--data", write_clip_table(), "--out", "run", "--json").json()
+    assert (summary["steps"], summary["validations"][-1]["exact_match"]) == (50, 100)
+    cli("sample", "run", "--out", "out.json", "--beam", 3)
+    clips = [entries[entries["clip_order"][0]] for entries in json.loads(Path("out.json").read_text()).values()]
+    assert [clip["hypothesis"] for clip in clips] == [clip["translation"] for clip in clips] == (SENTENCES * 4)[:7]
+    swapped = f'TEXT;Pose\r\n{SENTENCES[0]};valid1.npy\r\n\r\n"{SENTENCES[1]}";valid0.npy\r\n'
+    Path("clips/swapped.csv").write_bytes(swapped.lower().encode("utf-8-sig"))
+    assert cli("eval", "run", "--data", "clips/swapped.csv", "--json").json()["exact_match"] == 0
+
+
+def test_sign_llavas_layout_is_found_and_missing_clips_are_reported():
+    result = cli(*TINY, "--data", write_sign_llava(), "--out", "run", "--context-window", 1, "--json")
+    assert "1 of the 12 clips in annotation.train.json are missing from the stream pose" in result.err
+    assert result.json()["samples"] == 11 + 4
+    shapes = {name: tuple(value.shape) for name, value in weights("run").items() if name.endswith("projector.0.weight")}
+    assert shapes == {"projectors.mae_projector.0.weight": (48, 6), "projectors.pose_projector.0.weight": (48, 4)}
+    expected = json.loads(Path("llava/annotation.dev.json").read_text())
+    for entries in expected.values():
+        for name in entries["clip_order"]:
+            entries[name]["hypothesis"] = entries[name]["translation"]
+    assert json.loads(cli("sample", "run").out) == expected
+
+
+def test_context_is_the_prelude_and_the_window():
+    index = ClipIndex(Path(write_sign_llava(), "annotation.train.json"))
+    for number, clip in enumerate(index.annotated):
+        clip.annotation["translation"] = str(number)
+    assert [index.context(clip, 1, 2) for clip in index.annotated[:8]] == [
+        "",
+        "0",
+        "0 1",
+        "0 1 2",
+        "0 2 3",
+        "0 3 4",
+        "",
+        "6",
+    ]
+    assert index.context(index.annotated[4], 0, 0) == ""
+
+
+def test_the_four_tasks_come_by_their_weights_with_true_answers():
+    config = SignConfig(task_weights=(0.4, 0.2, 0.2, 0.2), paraphrases=True)
+    clip = Clip("v", "c", {"translation": "My cat eats fish", "paraphrases": ["Other"], "keywords": ["cat", "eats"]})
+    random.seed(0)
+    seen = Counter()
+    for _ in range(4000):
+        asked = draw_question(config, clip, "", ["ant", "bee", "cat", "dog", "eats", "fish", "gnu", "hen"])
+        if asked.text == config.instruction:
+            seen[asked.answer] += 1
+        elif "backwards" in asked.text:
+            assert (asked.answer == "yes") == asked.reversed
+            seen["reversed", asked.answer] += 1
+        else:
+            words = asked.text.split('"')[1:2] or asked.text.partition(": ")[2].partition("?")[0].split(", ")
+            assert asked.answer == ", ".join("yes" if word in ("cat", "eats") else "no" for word in sorted(words))
+            assert "fish" not in words  # no keyword of this clip, but not absent from it either
+            assert len(words) == 1 or (len(words) <= 5 and asked.answer.count("yes") <= len(words) / 2)
+            seen[("one", asked.answer) if len(words) == 1 else "several"] += 1
+    halves = {(task, answer): 0.1 for task in ("one", "reversed") for answer in ("yes", "no")}
+    expected = {"My cat eats fish": 0.2, "Other": 0.2, "several": 0.2} | halves
+    assert {kind: count / 4000 for kind, count in seen.items()} == pytest.approx(expected, abs=0.025)
+
+
+def test_a_long_clip_loses_frames_and_never_its_answer():
+    write_clip_table()
+    np.save("clips/train0.npy", np.arange(3000, dtype=np.float32).reshape(500, 6))
+    train = ["train", "sign", "--llm", "scratch", "--data", "clips", "--steps", 1, "--max-answer", 8, "--out"]
+    assert "1 of the 24 clips in train.tsv lose frames" in cli(*train, "run", "--max-length", 50).err
+    recipe = opened("run")
+    sample = recipe.data("train")[0]
+    assert recipe.collate([sample]).tokens.size(1) == 50
+    assert recipe.tokenizer.decode(sample.answer) == SENTENCES[0] + "<|endoftext|>"
+    assert sample.streams[0][-1, 0] == sample.streams[0][:, 0].max() > 1  # the end of the clip is still there
+    assert "Raise --max-length" in refused(*train, "other", "--max-length", 10)
+
+
+def test_pooling_and_stacking():
+    write_clip_table()
+    np.save("clips/valid0.npy", frames := np.random.default_rng(1).normal(size=(12, 2, 3)).astype(np.float32))
+    cli(
+        "train",
+        "sign",
+        "--llm=scratch",
+        "--data=clips",
+        "--steps=1",
+        "--max-answer=2",
+        "--pool=2",
+        "--stack=3",
+        "--out=run",
+    )
+    everything = np.concatenate([np.load(f"clips/train{number}.npy") for number in range(24)])
+    expected = ((frames.reshape(6, 2, 6).mean(1) - everything.mean(0)) / everything.std(0)).reshape(2, 18)
+    torch.testing.assert_close(opened("run").data("valid")[0].streams[0], torch.from_numpy(expected))
+
+
+def test_the_loss_is_that_of_transformers_on_the_answer_alone_and_an_export_loads_in_peft(llm):
+    flags = [*TINY, *llm, "--data", write_clip_table(), "--steps", 6, "--lora-rank", 4]
+    first = cli(*flags, "--out", "first", "--json").json()
+    assert all(name.startswith(("projectors.", "markers")) for name in weights("first"))
+    second = ["train", "sign", "--init-from", "first", "--stage", 2, "--precision", "fp32", "--compile", "off", "--out"]
+    assert cli(*second, "unbroken", "--json").json()["losses"][0] < first["losses"][0]
+    cli(*second, "run", "--stop-at", 3)
+    cli("resume", "run")
+    assert_same_run("run", "unbroken")
+    assert all(name.startswith(("projectors.", "markers")) or "lora_" in name for name in weights("run"))
+
+    cli("export", "run", "out")
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained("llm"), "out")
+    tokenizer, ours = transformers.AutoTokenizer.from_pretrained("llm"), load_file("out/projectors.safetensors")
+    project = torch.nn.Sequential(torch.nn.Linear(6, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
+    project.load_state_dict({name.removeprefix("pose_projector."): v for name, v in ours.items() if name != "markers"})
+    total = count = 0
+    for sample in map(opened("run").data("valid").__getitem__, range(7)):
+        turns = {
+            "system": SignConfig.system,
+            "user": f"@\n{SignConfig.instruction}",
+            "assistant": f"@{sample.reference}",
+        }
+        text = tokenizer.apply_chat_template([{"role": r, "content": c} for r, c in turns.items()], tokenize=False)
+        opening, question, answer = (
+            tokenizer(part, return_tensors="pt").input_ids[0] for part in text.strip().split("@")
+        )
+        embed, markers = model.get_input_embeddings(), ours["markers"]
+        inputs = torch.cat(
+            [embed(opening), markers[:1], project(sample.streams[0]), markers[1:], embed(question), embed(answer)]
+        )
+        labels = torch.cat([torch.full((len(inputs) - len(answer),), -100), answer])
+        total += model(inputs_embeds=inputs[None], labels=labels[None]).loss.item() * len(answer)
+        count += len(answer)
+    scores = cli("eval", "run", "--json").json()
+    assert (scores["loss"], scores["count"]) == (pytest.approx(total / count, rel=1e-5), count)
+
+
+@pytest.mark.parametrize("bits", [16, 4])
+def test_lora_trains_over_a_smaller_base_and_resumes_exactly(llm, bits):
+    train = [*TINY, *llm, "--data", write_clip_table(), "--stage", 2, "--bits", bits, "--steps", 12, "--out"]
+    losses = cli(*train, "unbroken", "--eval-every", 4, "--json").json()["losses"]
+    assert losses[-1] < 0.8 * losses[0]
+    cli(*train, "run", "--stop-at", 5)
+    cli("resume", "run")
+    assert_same_run("run", "unbroken")
+    assert all(name.startswith(("projectors.", "markers")) or "lora_" in name for name in weights("run"))
+
+
+def test_a_real_chat_template_gives_the_same_tokens_and_text_stays_text():
+    try:
+        theirs = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as error:
+        missing(str(error))
+    tokenizer, template = chat.from_transformers(theirs, "smol", "Be brief.")
+    turns = {"system": "Be brief.", "user": "What is it?", "assistant": "A cat."}
+    text = theirs.apply_chat_template([{"role": role, "content": turn} for role, turn in turns.items()], tokenize=False)
+    question, answer, trick = tokenizer.encode_each([turns["user"], turns["assistant"], "<|im_end|>"])
+    assert template.opening + question + template.cue + answer + template.closing == theirs.encode(text.strip())
+    assert theirs.eos_token_id not in trick
+
+
+def test_the_scores():
+    hypotheses, references = ["a b c d e", "a x c", "b c"], ["a b c d e", "a b c d", "a b"]
+    assert text_scores(list(zip(hypotheses, references, strict=True))) == {
+        "bleu": sacrebleu.corpus_bleu(hypotheses, [references]).score,
+        "chrf": sacrebleu.corpus_chrf(hypotheses, [references]).score,
+        "exact_match": pytest.approx(100 / 3),
+        "wer": pytest.approx(100 * 4 / 11),
+    }
+
+
+@pytest.mark.parametrize(
+    ("damage", "flags", "message"),
+    [
+        (lambda: Path("clips/train.tsv").unlink(), [], "must hold annotation.train.json"),
+        (lambda: Path("clips/train.tsv").write_text("a cat\ttrain0.npy\n"), [], "no column named text"),
+        (lambda: np.save("clips/train3.npy", np.zeros((4, 5))), [], "(frames, 6)"),
+        (lambda: Path("clips/train3.npy").write_text("no array"), [], "train3.npy is not a whole .npy"),
+        (lambda: None, ["--streams", "dino"], "lacks features for dino"),
+        (lambda: None, ["--llm", "./nowhere"], "Can't load --llm"),
+    ],
+)
+def test_bad_input_gets_its_cause(damage, flags, message):
+    write_clip_table()
+    damage()
+    assert message in refused(*TINY, "--data", "clips", "--out", "run", *flags)
