@@ -43,9 +43,8 @@ def main(source, target, *sizes):
                 [*PACELINE, "prepare", "parallel", folder, "--source=a", "--target=b", f"--out={folder}/out", "--json"]
             )
             peer = measure([sys.executable, __file__, "bare", folder, pairs]).result
-        print(
-            f"{pairs:,} pairs, {megabytes:.0f} MB: {ours.seconds:.0f} s, {peer / ours.seconds:.2f}x; peak {ours.peak_mb:.0f} MB"
-        )
+        speed = f"{ours.seconds:.0f} s, {peer / ours.seconds:.2f}x"
+        print(f"{pairs:,} pairs, {megabytes:.0f} MB: {speed}; peak {ours.peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":

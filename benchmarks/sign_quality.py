@@ -14,7 +14,7 @@ import numpy as np
 from measure import PACELINE, measure
 
 DATA_SETS = {
-    "auslan": ("auslan_hq.tar.gz", "--segments 8 --stack 8 --jitter 0.1 --noise 0.15 --steps 900"),
+    "auslan": ("auslan_hq.tar.gz", "--segments 8 --stack 8 --jitter 0.1 --noise 0.15 --steps 400"),
     "boston": ("boston104", "--segments 24 --stack 4 --jitter 0.08 --noise 0.15 --steps 200"),
 }
 

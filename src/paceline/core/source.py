@@ -81,7 +81,7 @@ def import_recipe(source: RecipeSource) -> Recipe:
 
 
 def _signature(kind: type[Recipe]) -> inspect.Signature:
-    return inspect.signature(functools.partial(kind.__init__, None))  # type: ignore[arg-type]
+    return inspect.signature(functools.partial(kind.__init__, None))
 
 
 def _literal(value: Any) -> str | None:

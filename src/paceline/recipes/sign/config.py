@@ -29,7 +29,7 @@ class SignConfig(Config):
         | {"beam": 1, "max_answer": 32, "label_smoothing": 0.0, "weight_decay": 0.0},
         "small": {"llm": "HuggingFaceTB/SmolLM2-135M-Instruct", "stage": 2, "lora_rank": 16, "lora_alpha": 16.0}
         | {"lora_dropout": 0.0, "optimizer": "muon", "lr": 1e-3, "projector_lr": 3e-3, "warmup": 20, "schedule": "wsd"}
-        | {"decay_share": 0.6, "momentum": 0.9, "batch_size": 16, "steps": 1000, "label_smoothing": 0.0}
+        | {"decay_share": 0.6, "momentum": 0.9, "batch_size": 16, "steps": 400, "label_smoothing": 0.0}
         | {"pool": 4, "beam": 1, "max_answer": 32, "system": "You read signs.", "instruction": "Translate."},
     }
     sampling: ClassVar[type[Sampling]] = SignSampling

@@ -1,6 +1,7 @@
 """Projectors in front of a Hugging Face causal language model. Each (pooled) frame becomes one of its tokens."""
 
 import inspect
+import logging
 import math
 from typing import Any
 
@@ -16,6 +17,8 @@ from paceline.recipes.sign.samples import Batch
 def transformers() -> Any:
     library = require("transformers", "The sign recipe")
     library.logging.disable_progress_bar()
+    # peft imports bitsandbytes, which warns on some CPUs that it lacks an inference kernel that we don't use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     return library
 
 
