@@ -24,7 +24,7 @@ def hardware(monkeypatch):
 
     monkeypatch.setattr(choices, "matmul_gain", lambda *_: speeds["measured"].append("matmul") or speeds["matmul"])
     monkeypatch.setattr(Trial, "seconds", seconds)
-    monkeypatch.setattr(torch, "compile", lambda function: function)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     return speeds
 
 
@@ -104,7 +104,7 @@ def test_a_failed_compile_falls_back_with_one_line(fault, tmp_path):
 
 
 def test_a_compiled_run_on_two_ranks_resumes_exactly_and_keeps_its_own_names():
-    train = ["train", toy("Plain"), "--procs", 2, "--compile", "on", "--out"]
+    train = ["train", toy("Plain"), "--procs", 2, "--micro-batch", 5, "--compile", "on", "--out"]
     cli(*train, "run", "--stop-at", 5)
     cli(*train, "run")
     cli(*train, "unbroken")

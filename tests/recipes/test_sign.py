@@ -1,3 +1,4 @@
+import contextlib
 import json
 import random
 from collections import Counter
@@ -189,7 +190,8 @@ def test_lora_trains_over_a_smaller_base_and_resumes_exactly(llm, bits):
     losses = cli(*train, "unbroken", "--eval-every", 4, "--json").json()["losses"]
     assert losses[-1] < 0.8 * losses[0]
     cli(*train, "run", "--stop-at", 5)
-    cli("resume", "run")
+    with contextlib.chdir("clips"):
+        cli("resume", "../run")
     assert_same_run("run", "unbroken")
     assert all(name.startswith(("projectors.", "markers")) or "lora_" in name for name in weights("run"))
 

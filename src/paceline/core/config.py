@@ -59,6 +59,7 @@ class Config:
     """Named sets of values, for `--preset`. A preset's `micro_batch` is an upper limit."""
     sampling: ClassVar[type[Sampling]] = Sampling
     """The flags of `paceline sample` for this recipe."""
+    _folders_or_names: ClassVar[tuple[str, ...]] = ("init_from",)  # stored as absolute paths, where they exist
 
     data: str | None = None
     """Where the data is, raw or prepared."""

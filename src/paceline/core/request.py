@@ -43,8 +43,9 @@ class Request:
         given = {name: plain(value) for name, value in given.items()}
         if given.get("data"):
             given["data"] = absolute(given["data"])
-        if given.get("init_from") and Path(given["init_from"]).expanduser().exists():
-            given["init_from"] = absolute(given["init_from"])
+        for name in defaults._folders_or_names:
+            if given.get(name) and Path(given[name]).expanduser().exists():
+                given[name] = absolute(given[name])
         return given
 
 

@@ -75,6 +75,11 @@ class Chooser:
     def _trial(self) -> Trial:
         return Trial(self._objective, self._fetcher.fetch(next(self._plan.micro_batches(1, 1))))
 
+    @functools.cached_property
+    def _shapes_vary(self) -> bool:
+        batches = map(self._fetcher.fetch, itertools.islice(self._plan.micro_batches(1, 8), 8))
+        return len({str(shapes(loaded.batch)) for loaded in batches}) > 2  # a step's last may be a short one
+
     def precision(self) -> Choice:
         if self._small:
             return Choice("fp32", f"a model of under {_SMALL_MODEL:,} parameters gains nothing from 16 bits on a CPU")
@@ -117,8 +122,7 @@ class Chooser:
             )
         if kind == "cpu" and eager < _SHORT_PASS:
             return Choice("off", f"a pass of {eager * 1000:.1f} ms is too short to show a clear gain")
-        batches = map(self._fetcher.fetch, itertools.islice(self._plan.micro_batches(1, 8), 8))
-        if len({str(shapes(loaded.batch)) for loaded in batches}) > 2:  # a step's last may be a short one
+        if self._shapes_vary:
             return Choice("off", "the batches vary in shape, and recompiling would cost exact resume")
 
         def measure() -> float:
@@ -139,7 +143,7 @@ class Chooser:
         say("Compiling the model.")
         logging.disable(logging.CRITICAL)  # torch logs pages about a failure before it raises it
         try:
-            self._objective.compile_blocks()
+            self._objective.compile_blocks(dynamic=self._shapes_vary)
             self._trial.run()
         except UserError:
             raise
@@ -172,15 +176,15 @@ def choose_all(
 
     def settle(name: str, choose: Callable[[], Choice]) -> Any:
         value = getattr(asked, name)
-        choices[name] = (
-            Choice(value, "as asked", False) if value != "auto" else earlier.get(name) or group.first(choose)
-        )
+        if value != "auto":
+            choices[name] = Choice(value, "as asked", automatic=False)
+        else:
+            choices[name] = earlier.get(name) or group.first(choose)
         return choices[name].value
 
     batch = config.batch_tokens or config.batch_size
-    plan = plan_for(
-        fetcher, settle("micro_batch", lambda: choose_micro_batch(batch, group.world, limit)), 0, group.world
-    )
+    micro_batch = settle("micro_batch", lambda: choose_micro_batch(batch, group.world, limit))
+    plan = plan_for(fetcher, micro_batch, 0, group.world)
     _warn_of_waste(plan)
     settle("workers", lambda: choose_workers(fetcher, plan, objective.device, group.place.local_world))
 
@@ -213,5 +217,7 @@ def _warn_of_waste(plan: AnyPlan) -> None:
             f"Warning: {pieces} micro-batches don't divide over {plan.world} ranks, so some ranks will idle for part"
             " of each step. Choose a --micro-batch that divides the batch over the ranks."
         )
+    if not isinstance(plan, Plan) and pieces > plan.samples / plan.steps_per_epoch:
+        say(f"Warning: --micro-batch counts tokens here, so {plan.micro_batch} runs most samples alone. Raise it.")
     if isinstance(plan, Plan) and plan.batch_size > plan.samples:
         say(f"Warning: the batch of {plan.batch_size} exceeds the {plan.samples} training samples, so it repeats them.")

@@ -73,10 +73,15 @@ class Objective(nn.Module):
     def is_compiled(self) -> bool:
         return bool(self._compiled)
 
-    def compile_blocks(self) -> None:
-        """Compile the recipe's blocks in place. The work happens, or fails, in the next pass."""
+    def compile_blocks(self, *, dynamic: bool) -> None:
+        """Compile the recipe's blocks in place. The work happens, or fails, in the next pass.
+
+        Left to itself, torch turns dynamic at the second shape that it meets, so the kernel for a step would depend
+        on where the attempt began.
+        """
         self._compiled = [
-            (block, block.forward, torch.compile(block.forward)) for block in self.recipe.blocks(self.model)
+            (block, block.forward, torch.compile(block.forward, dynamic=dynamic))
+            for block in self.recipe.blocks(self.model)
         ]
         self._use_compiled(True)
 

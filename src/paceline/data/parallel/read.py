@@ -88,8 +88,8 @@ def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitex
         if not (bitexts := [bitext for files in by_stem.values() if (bitext := _bitext(files, options))]):
             endings = sorted({ending for files in by_stem.values() for ending in files})
             raise UserError(
-                f"{source} has no pair of files for --source {options.source} and --target {options.target}."
-                f" Give two of its endings ({', '.join(endings)}), or a TSV file."
+                f"{source} has no pair of files for the languages asked for. Give --source and --target two of its"
+                f" endings ({', '.join(endings)}), or give a TSV file."
             )
         found += bitexts
     return found

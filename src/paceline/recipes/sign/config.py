@@ -25,7 +25,7 @@ class SignSampling(Sampling):
 @dataclass(frozen=True, kw_only=True)
 class SignConfig(Config):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
-        "tiny": {"llm": SCRATCH, "steps": 50, "batch_size": 8, "lr": 0.01, "warmup": 3, "segments": 4}
+        "tiny": {"llm": SCRATCH, "steps": 50, "batch_size": 8, "lr": 0.01, "warmup": 3, "pool": 4}
         | {"beam": 1, "max_answer": 32, "label_smoothing": 0.0, "weight_decay": 0.0},
         "small": {"llm": "HuggingFaceTB/SmolLM2-135M-Instruct", "stage": 2, "lora_rank": 16, "lora_alpha": 16.0}
         | {"lora_dropout": 0.0, "optimizer": "muon", "lr": 1e-3, "projector_lr": 3e-3, "warmup": 20, "schedule": "wsd"}
@@ -33,6 +33,7 @@ class SignConfig(Config):
         | {"pool": 4, "beam": 1, "max_answer": 32, "system": "You read signs.", "instruction": "Translate."},
     }
     sampling: ClassVar[type[Sampling]] = SignSampling
+    _folders_or_names: ClassVar[tuple[str, ...]] = ("init_from", "llm")
 
     llm: str | None = None
     """A Hugging Face causal language model's name or folder; or scratch, for a tiny one that trains whole."""
