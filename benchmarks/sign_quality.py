@@ -38,7 +38,9 @@ def ridge_accuracy(folder):
 
 def write_shuffled(folder):
     clips, texts, files = zip(*rows(folder / "valid.tsv"), strict=True)
-    lines = map("\t".join, zip(clips, texts, np.random.default_rng(0).permutation(files), strict=True))
+    order = np.random.default_rng(0).permutation(len(files))
+    print(f"by chance, {100 * (np.array(texts)[order] == texts).mean():.1f}% of the shuffled clips keep their text")
+    lines = map("\t".join, zip(clips, texts, np.array(files)[order], strict=True))
     (folder / "shuffled.tsv").write_text("\n".join(["clip\ttext\thands", *lines]), encoding="utf-8")
     return folder / "shuffled.tsv"
 
