@@ -1,3 +1,4 @@
+import csv
 import gzip
 from pathlib import Path
 
@@ -55,6 +56,22 @@ def test_a_table_is_read_and_its_last_tenth_held_out(header, row):
     assert (stored("train"), stored("valid")) == (PAIRS * 9, PAIRS)
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_spreadsheets_quoting_is_undone(quoting):
+    pairs = [('He said "hi".', '"Hallo"'), ("Plain", "Schlicht")]
+    with Path("all.tsv").open("w", newline="") as file:
+        csv.writer(file, "excel-tab", quoting=quoting).writerows([("de", "en"), *(pair[::-1] for pair in pairs)])
+    cli(*PREPARE, "all.tsv")
+    assert stored("train") == pairs
+
+
+def test_each_named_source_is_used_once():
+    write(train_en=side(0), train_de=side(1), more_tsv="a\tb", val_en="c", val_de="d")
+    result = cli(*PREPARE, "d/train.en", "d/train.de", "d/more.tsv", "d/val")
+    assert (stored("train"), stored("valid")) == ([*PAIRS, ("a", "b")], [("c", "d")])
+    assert "Training: train.en, more.tsv. Validation: val.en." in result.err
+
+
 def test_empty_and_overlong_pairs_are_counted_but_stay_in_validation():
     english, german = "a\n\nb\n" + "c d e f g h\n", "x\ny\n \nz\n"
     write(train_en=english, train_de=german, val_en=english, val_de=german)
@@ -74,6 +91,7 @@ def test_empty_and_overlong_pairs_are_counted_but_stay_in_validation():
         ({"train_en": "a", "train_fr": "b"}, "no other side, ending in .de"),
         ({"train_tsv": "a\tb\nc\td\te\n"}, "line 2: 3 columns"),
         ({"train_en": "\n", "train_de": "b\n"}, "no usable pair"),
+        ({"train_tsv": "en\tfr\na\tb\n"}, "has the columns en, fr"),
         ({"a_tsv": "a\tb", "b_tsv": "a\tb"}, "is for training?"),
     ],
 )

@@ -56,6 +56,8 @@ def test_tiny_learns_two_sentences_in_50_steps_and_not_without_the_features():
     cli("sample", "run", "--out", "out.json", "--beam", 3)
     clips = [entries[entries["clip_order"][0]] for entries in json.loads(Path("out.json").read_text()).values()]
     assert [clip["hypothesis"] for clip in clips] == [clip["translation"] for clip in clips] == (SENTENCES * 4)[:7]
+    Path("clips/new.tsv").write_text("clip\tpose\nx\tvalid1.npy\n")
+    assert json.loads(cli("sample", "run", "--input", "clips/new.tsv").out)["x"]["x"]["hypothesis"] == SENTENCES[1]
     swapped = f'TEXT;Pose\r\n{SENTENCES[0]};valid1.npy\r\n\r\n"{SENTENCES[1]}";valid0.npy\r\n'
     Path("clips/swapped.csv").write_bytes(swapped.lower().encode("utf-8-sig"))
     assert cli("eval", "run", "--data", "clips/swapped.csv", "--json").json()["exact_match"] == 0
@@ -72,6 +74,24 @@ def test_sign_llavas_layout_is_found_and_missing_clips_are_reported():
         for name in entries["clip_order"]:
             entries[name]["hypothesis"] = entries[name]["translation"]
     assert json.loads(cli("sample", "run").out) == expected
+
+
+def test_untidy_annotations_are_reported_and_edited_ones_refused():
+    file = Path(write_sign_llava(), "annotation.train.json")
+    train, videos = [*TINY, "--data", "llava", "--out", "run", "--max-answer", 1], json.loads(file.read_text())
+    videos["v0"]["v0-1"]["keywords"] = "cat"
+    file.write_text(json.dumps(videos))
+    assert "the keywords of v0/v0-1 is 'cat'" in refused(*train)
+    del videos["v0"]["v0-1"]
+    videos["v1"]["v1-3"]["hypothesis"] = "stale"
+    file.write_text(json.dumps(videos))
+    notes = cli(*train, "--stop-at", 1).err
+    assert "such as v0/v0-1" in notes
+    assert "exceed --max-answer" in notes
+    assert json.loads(cli("sample", "run", "--input", file).out)["v1"]["v1-3"]["hypothesis"] is None
+    videos["v1"]["v1-5"]["paraphrases"] = []
+    file.write_text(json.dumps(videos))
+    assert "has changed" in refused("resume", "run")
 
 
 def test_context_is_the_prelude_and_the_window():
@@ -223,7 +243,8 @@ def test_the_scores():
     ("damage", "flags", "message"),
     [
         (lambda: Path("clips/train.tsv").unlink(), [], "must hold annotation.train.json"),
-        (lambda: Path("clips/train.tsv").write_text("a cat\ttrain0.npy\n"), [], "no column named text"),
+        (lambda: Path("clips/train.tsv").write_text("a cat\ttrain0.npy\n"), [], "a header row"),
+        (lambda: Path("clips/train.tsv").write_text("words\tpose\na cat\ttrain0.npy\n"), [], "has a text"),
         (lambda: np.save("clips/train3.npy", np.zeros((4, 5))), [], "(frames, 6)"),
         (lambda: Path("clips/train3.npy").write_text("no array"), [], "train3.npy is not a whole .npy"),
         (lambda: None, ["--streams", "dino"], "lacks features for dino"),

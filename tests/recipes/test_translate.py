@@ -167,3 +167,11 @@ def test_prepared_pairs_train_as_raw_ones_do_and_batches_can_be_by_size(text):
     assert "no lengths()" in refused(
         "train", "gpt", "--preset=tiny", "--data", text, "--batch-tokens=99", "--out=other"
     )
+
+
+def test_prepared_pairs_keep_their_direction():
+    cli("prepare", "parallel", write_parallel(), "--source=de", "--target=en", "--vocab-size=512", "--out=prepared")
+    assert "was prepared from de to en" in refused(*TINY, "--data", "prepared", "--out", "wrong")
+    summary = cli("train", "translate", "--preset=tiny", "--data=prepared", "--steps=5", "--out=run", "--json").json()
+    assert cli("eval", "run", "--data", "pairs/val", "--json").json() == summary["validations"][-1]
+    assert "would overwrite" in refused("sample", "run", "--input", "pairs/val.de", "--out", "./pairs/val.de")

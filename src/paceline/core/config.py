@@ -6,6 +6,7 @@ and is free to change on resume. The docstring under a field is its `--help` tex
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from paceline.core.errors import UserError
@@ -49,6 +50,8 @@ class Sampling:
         check_range(self, 0, 2**63, names="seed")
         if self.prompt is not None and self.input is not None:
             raise UserError("--prompt and --input both say what to start from. Give one of them.")
+        if self.input and self.out and Path(self.input).resolve() == Path(self.out).resolve():
+            raise UserError(f"--out would overwrite the input {self.input}. Name another file.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """Using what a run has learnt: `eval`, `sample` and `export`. None of them changes the run."""
 
 import itertools
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -179,5 +180,6 @@ def export_run(trained: Trained, destination: Path) -> None:
         for file in [path for path in draft.rglob("*") if path.is_file()]:
             target = destination / file.relative_to(draft)
             target.parent.mkdir(parents=True, exist_ok=True)
+            file.chmod(0o644 & stat.S_IMODE(target.parent.stat().st_mode))  # safetensors writes private files
             file.replace(target)
     say(f"Exported step {step} of {trained.run}.")

@@ -21,7 +21,8 @@ class ClipIndex:
         found = {stream for clip in self.annotated for stream in clip.streams}
         if not found or not found.issuperset(streams):
             raise UserError(
-                f"{file} lacks features for {', '.join(sorted(set(streams) - found)) or 'any stream'}. A table needs a"
+                f"{file} lacks features for {', '.join(sorted(set(streams) - found)) or 'any stream'}; it has"
+                f" {', '.join(sorted(found)) or 'none'}. A table needs a header row and a"
                 " column of .npy paths; an annotation file needs STREAM/metadata_STREAM.SPLIT.json beside it."
             )
         usual = [stream for stream in _USUAL_ORDER if stream in found]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from paceline.core.config import check_range
+from paceline.core.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,5 +20,7 @@ class ParallelOptions:
     """Training pairs with more tokens than this on either side are counted and left out."""
 
     def __post_init__(self) -> None:
+        if self.source and self.source.lower() == (self.target or "").lower():
+            raise UserError(f"--source and --target are both {self.source}. Name two languages.")
         check_range(self, 257, 2**32, names="vocab_size")
         check_range(self, 2, names="max_length")

@@ -48,6 +48,9 @@ def prepare_parallel(
     with preparing(out, "parallel", files, options, digest, ours=ours, overwrite=overwrite) as manifest:
         if manifest:
             return manifest
+        unused = [bitext for bitext in bitexts if bitext not in train + valid]
+        uses = {"Training": train, "Scoring" if test_only else "Validation": valid, "Left alone": unused}
+        say(" ".join(f"{use}: {_names(chosen)}." for use, chosen in uses.items() if chosen))
         sizes = [sum(bitext.count() for bitext in split) for split in (train, valid)]
         held = 0 if valid else min(sizes[0] // _HELD_OUT_SHARE, _HELD_OUT_MOST)
         kept = sizes[0] - held
@@ -81,12 +84,17 @@ def prepare_parallel(
 
 
 def _splits(bitexts: list[Bitext]) -> tuple[list[Bitext], list[Bitext]]:
-    """Files that are named for neither split, such as test sets, are left alone unless there are no others."""
-    train, valid, others = ([bitext for bitext in bitexts if bitext.split == name] for name in ("train", "valid", None))
+    """A folder's files that are named for neither split, such as test sets, are left alone unless it has no others."""
+    valid = [bitext for bitext in bitexts if bitext.split == "valid"]
+    train = [bitext for bitext in bitexts if bitext.split == "train" or (bitext.named and bitext not in valid)]
+    others = [bitext for bitext in bitexts if bitext not in valid]
     if not train and len(others) != 1:
-        names = ", ".join(bitext.files[0].name for bitext in bitexts)
-        raise UserError(f"Which of {names} is for training? Start the names of those files with train.")
+        raise UserError(f"Which of {_names(bitexts)} is for training? Start the names of those files with train.")
     return train or others, valid
+
+
+def _names(bitexts: list[Bitext]) -> str:
+    return ", ".join(bitext.files[0].name for bitext in bitexts)
 
 
 def _pairs(bitexts: list[Bitext]) -> Iterator[Pair]:

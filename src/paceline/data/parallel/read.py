@@ -4,13 +4,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.sources import Missing, inner_suffix
-from paceline.data.text.lines import read_lines
+from paceline.data.text.lines import read_lines, tsv_rows
 
 _SPLITS = {
     "train": "train",
@@ -29,6 +30,7 @@ class Bitext:
 
     files: tuple[Path, ...]
     options: ParallelOptions
+    named: bool = False  # by the user, and not just found in a folder
 
     @property
     def split(self) -> str | None:
@@ -41,6 +43,9 @@ class Bitext:
     def count(self) -> int:
         """How many pairs there are. Sides of unequal length are refused, unless the extra lines are blank."""
         if len(self.files) == 1:
+            first_row = next(tsv_rows(self.files[0]), (0, []))[1]
+            if first_row and all(cell.strip().isalpha() for cell in first_row) and not self._header(first_row):
+                say(f"Note: the first row of {self.files[0].name} is read as a pair: {' -> '.join(first_row)}.")
             return sum(1 for _ in self._rows())
         (first, first_used), (second, second_used) = map(_line_counts, self.files)
         if max(first_used, second_used) > min(first, second):
@@ -52,15 +57,13 @@ class Bitext:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         (path,) = self.files
-        rows = ((number, line.split("\t")) for number, line in enumerate(read_lines(path), 1) if line.strip())
+        rows = tsv_rows(path)
         if (first := next(rows, None)) is None:
             return
-        names = [name.strip().lower() for name in first[1]]
-        asked = ((self.options.source or "").lower(), (self.options.target or "").lower())
-        if header := next((pair for pair in [asked, *_HEADERS] if all(pair) and set(pair) <= set(names)), None):
-            (source, target), width = map(names.index, header), len(names)
+        if header := self._header(first[1]):
+            (source, target), width = header, len(first[1])
         else:
-            (source, target), width, rows = (0, 1), 2, itertools.chain([first], rows)  # type: ignore[assignment]
+            (source, target), width, rows = (0, 1), 2, itertools.chain([first], rows)
         for number, cells in rows:
             if len(cells) != width:
                 raise UserError(
@@ -69,6 +72,19 @@ class Bitext:
                 )
             yield cells[source], cells[target]
 
+    def _header(self, row: list[str]) -> tuple[int, int] | None:
+        """The columns of the source and the target, if a table's first row is a header."""
+        names = [name.strip().lower() for name in row]
+        asked = ((self.options.source or "").lower(), (self.options.target or "").lower())
+        for source, target in (asked, *_HEADERS):
+            if source and target and {source, target} <= set(names):
+                return names.index(source), names.index(target)
+        if set(filter(None, asked)) & set(names) or all(re.fullmatch("[a-z]{2}", name.strip()) for name in row):
+            raise UserError(
+                f"{self.files[0]} has the columns {', '.join(names)}. Give --source and --target two of them."
+            )
+        return None
+
 
 def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitext]:
     """The pairs in each source: a folder, a table, one side's file, or the start that two files' names share."""
@@ -76,7 +92,7 @@ def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitex
     for source in sources:
         path = Path(source).expanduser().absolute()
         if path.is_file() and inner_suffix(path) not in (f".{options.source}".lower(), f".{options.target}".lower()):
-            found.append(Bitext((path,), options))
+            found.append(Bitext((path,), options, named=True))
             continue
         folder, wanted = (path, None) if path.is_dir() else (path.parent, _stem(path) if path.exists() else path.name)
         by_stem: dict[str, dict[str, Path]] = defaultdict(dict)
@@ -91,8 +107,8 @@ def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitex
                 f"{source} has no pair of files for the languages asked for. Give --source and --target two of its"
                 f" endings ({', '.join(endings)}), or give a TSV file."
             )
-        found += bitexts
-    return found
+        found += [replace(bitext, named=not path.is_dir()) for bitext in bitexts]
+    return list({bitext.files: bitext for bitext in found}.values())  # `train.*` names the same pair twice
 
 
 def _bitext(files: dict[str, Path], options: ParallelOptions) -> Bitext | None:

@@ -14,10 +14,12 @@ SCRATCH = "scratch"
 class SignSampling(Sampling):
     beam: int | None = None
     """Hypotheses to keep for each clip; the run's own by default."""
+    max_answer: int | None = None
+    """The most tokens to generate; the run's own by default."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, 1, names="beam")
+        check_range(self, 1, names="beam max_answer")
         if self.prompt is not None or self.count != 1:
             raise UserError("sign gives one hypothesis for each clip. Leave out --prompt and --count.")
 

@@ -1,5 +1,6 @@
 """The `sign` recipe."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -81,10 +82,16 @@ class Sign(Recipe):
     def eval_data(self) -> list[Any]:
         return [self._samples(file, training=False) for file in _listings(Path(self.config.data or ""))]
 
-    def _samples(self, file: Path, *, training: bool) -> Samples:
+    def _samples(self, file: Path, *, training: bool, labelled: bool = True) -> Samples:
         scales = samples.load_scales(self.assets)
         index = ClipIndex(file, list(scales))
         dataset = Samples(index, self.config, scales, self.tokenizer, self.chat, training=training)
+        if labelled and (empty := sum(not clip.translation for clip in index.clips)):
+            if empty == len(dataset):
+                raise UserError(f'No clip in {file} has a text. Put it in a column "text", or under "translation".')
+            say(f"Note: {empty} of the {len(dataset)} clips in {file.name} have an empty translation.")
+        if not training and (overlong := dataset.overlong_answers()):
+            say(f"Note: {overlong} of the references in {file.name} exceed --max-answer, so they can't be matched.")
         for note in index.notes:
             say(note)
         if shortened := dataset.shortened():
@@ -143,10 +150,13 @@ class Sign(Recipe):
 
     def sample(self, model: SignModel, options: SignSampling) -> Iterator[str]:
         """The annotations of the validation split, or of --input, with a hypothesis for each clip."""
+        self.config = dataclasses.replace(self.config, max_answer=options.max_answer or self.config.max_answer)
         file = Path(options.input) if options.input else self._files().get("valid")
         if file is None:
             raise UserError("The run has no validation split. Give --input an annotation file or a table.")
-        dataset, size = self._samples(file, training=False), self.config.batch_size
+        dataset, size = self._samples(file, training=False, labelled=False), self.config.batch_size
+        for clip in dataset.index.annotated:
+            clip.annotation["hypothesis"] = None  # which stays for a clip without frames
         with Progress("Translating", len(dataset)) as progress:
             for start in range(0, len(dataset), size):
                 clips = dataset.index.clips[start : start + size]
@@ -159,7 +169,7 @@ class Sign(Recipe):
         videos: dict[str, dict[str, Any]] = {}
         for clip in dataset.index.annotated:
             videos.setdefault(clip.video, {"clip_order": []})["clip_order"].append(clip.name)
-            videos[clip.video][clip.name] = {"hypothesis": None} | clip.annotation  # None for a clip without frames
+            videos[clip.video][clip.name] = clip.annotation
         yield json.dumps(videos, indent=1, ensure_ascii=False) + "\n"
 
     def export(self, model: SignModel, folder: Path) -> None:
@@ -177,4 +187,5 @@ def _listings(path: Path) -> list[Path]:
     files = list(annotation_files(path).values()) if path.is_dir() else [path]
     if not files:
         raise UserError(f"{path} has no annotation.SPLIT.json, SPLIT.tsv or SPLIT.csv. Give one of those files.")
+    say(f"Scoring: {', '.join(file.name for file in files)}.")
     return files

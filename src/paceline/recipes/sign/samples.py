@@ -1,6 +1,8 @@
 """Clips as samples: standardised and pooled frames, and the tokens around them."""
 
+import functools
 import random
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from paceline.core.errors import UserError
-from paceline.core.files import read_record, write_json
+from paceline.core.files import json_digest, read_record, write_json
 from paceline.data.clips.clip import Clip, Frames
 from paceline.data.clips.index import ClipIndex
 from paceline.data.text.tokenizer import Tokenizer
@@ -21,7 +23,7 @@ from paceline.recipes.sign.config import SignConfig
 
 FORMAT = 1
 STREAMS = "streams.json"
-_CLIPS_FOR_SCALE = 1000
+_CLIPS_FOR_SCALE, _CLIPS_FINGERPRINTED = 1000, 64
 
 
 class Scale(NamedTuple):
@@ -110,6 +112,19 @@ class Samples:
             for rows, count in zip(streams, kept, strict=True)
         ]
         return Sample(streams, question, answer, asked.answer)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of every annotation and length, and of the frames of some clips."""
+        clips = self.index.clips
+        some = clips[:: max(1, len(clips) // _CLIPS_FINGERPRINTED)]
+        frames = [zlib.crc32(clip.streams[name].read().tobytes()) for clip in some for name in self._scales]
+        return json_digest([[(clip.video, clip.name, clip.annotation) for clip in clips], self.index.frames, frames])
+
+    def overlong_answers(self) -> int:
+        """How many references are longer than anything that may be generated."""
+        answers = self._tokenizer.encode_each([clip.translation for clip in self.index.clips])
+        return sum(len(answer) > self._config.max_answer for answer in answers)
 
     def shortened(self) -> int:
         """How many clips lose frames to --max-length when they are translated."""

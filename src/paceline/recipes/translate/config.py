@@ -40,7 +40,7 @@ class TranslateConfig(ParallelOptions, Config):
         | {"batch_tokens": 384, "steps": 60, "lr": 0.02, "warmup": 3, "dropout": 0.0, "beam": 2},
         "small": _QUICK
         | {"width": 192, "ffn": 768, "heads": 4, "encoder_layers": 3, "decoder_layers": 2, "vocab_size": 6000}
-        | {"batch_tokens": 2048, "steps": 1000, "lr": 0.004, "warmup": 30, "weight_decay": 0.1, "eval_every": 0},
+        | {"batch_tokens": 2048, "steps": 1000, "lr": 0.004, "warmup": 30, "weight_decay": 0.1},
         # The published architectures, under fairseq's names for them.
         "transformer": _BASE,
         "transformer_wmt_en_de": _BASE,

@@ -1,6 +1,8 @@
 """The `translate` recipe."""
 
+import dataclasses
 import itertools
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,14 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.core.console import say
-from paceline.core.errors import require
-from paceline.core.files import write_json
+from paceline.core.errors import UserError, require
+from paceline.core.files import read_record, write_json
 from paceline.core.values import part_of
 from paceline.data.budget import BudgetSweep, Packing
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.parallel.pairs import PairBatch, Pairs, decode_sentence, encode_sentences, padded
 from paceline.data.parallel.prepare import prepare_parallel
-from paceline.data.prepared import is_prepared
+from paceline.data.prepared import finished_manifest, is_prepared
 from paceline.data.text.lines import read_lines
 from paceline.data.text.tokenizer import Tokenizer
 from paceline.data.text.tokens import PADDING
@@ -29,7 +31,8 @@ from paceline.recipes.translate.search import beam_search, length_limits
 _LINES_AT_ONCE = 4096  # sorted by length together
 _SEARCH_TOKENS = 8192  # source tokens in one search, times the beam
 _LONGEST_INPUT = 1024
-_SHAPE = ("source", "target", "width", "ffn", "heads", "encoder_layers", "decoder_layers", "norm", "share_embeddings")
+_LANGUAGES = "languages.json"
+_SHAPE = ("width", "ffn", "heads", "encoder_layers", "decoder_layers", "norm", "share_embeddings")
 
 
 class Translate(TokenizedRecipe):
@@ -38,18 +41,40 @@ class Translate(TokenizedRecipe):
     def prepare_data(self, *, new_run: bool) -> None:
         require("sacrebleu", "Scoring translations")  # now, and not at the first validation
         super().prepare_data(new_run=new_run)
+        if new_run:  # prepared data knows its languages, even where the flags don't
+            options = finished_manifest(self.prepared_folder(), "parallel")["options"]
+            write_json(
+                self.assets / _LANGUAGES, {"format": 1, "source": options["source"], "target": options["target"]}
+            )
+        if self.config.target_bleu is not None:
+            if not self.data("valid"):
+                raise UserError("--target-bleu needs validation pairs, and the data has none. Add val files.")
+            say("Note: --target-bleu is checked at each validation. Set how often with --eval-every.")
+
+    def _options(self) -> ParallelOptions:
+        options, file = part_of(self.config, ParallelOptions), self.assets / _LANGUAGES
+        if options.source or options.target or not file.exists():
+            return options
+        stored = read_record(file, 1)
+        return dataclasses.replace(options, source=stored["source"], target=stored["target"])
 
     def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool) -> None:
-        options = part_of(self.config, ParallelOptions)
-        prepare_parallel([data], self.data_cache, options, tokenizer=tokenizer, overwrite=overwrite)
+        prepare_parallel([data], self.data_cache, self._options(), tokenizer=tokenizer, overwrite=overwrite)
 
     def data(self, split: str) -> Pairs:
-        return Pairs(self.prepared_folder(), split)
+        folder, ours = self.prepared_folder(), self._options()
+        theirs = finished_manifest(folder, "parallel")["options"]
+        for side, language in (("source", ours.source), ("target", ours.target)):
+            if language and theirs[side] and language.lower() != theirs[side].lower():
+                raise UserError(
+                    f"{folder} was prepared from {theirs['source']} to {theirs['target']}, but the run's {side} is"
+                    f" {language}. Prepare the data in the run's direction."
+                )
+        return Pairs(folder, split)
 
     def eval_data(self) -> list[Any]:
         if not is_prepared(Path(data := self.config.data or "")):
-            options = part_of(self.config, ParallelOptions)
-            prepare_parallel([data], self.data_cache, options, tokenizer=self.tokenizer, test_only=True)
+            prepare_parallel([data], self.data_cache, self._options(), tokenizer=self.tokenizer, test_only=True)
         return [self.data("train"), self.data("valid")]
 
     def lengths(self, dataset: Pairs) -> Any:
@@ -104,6 +129,6 @@ class Translate(TokenizedRecipe):
         return [decode_sentence(self.tokenizer, ids) for ids in beam_search(model, source, limits, beam, penalty)]
 
     def export(self, model: Transformer, folder: Path) -> None:
-        self.tokenizer.save(folder)
+        shutil.copytree(self.assets, folder, dirs_exist_ok=True)
         shape = {name: getattr(self.config, name) for name in _SHAPE}
         write_json(folder / "config.json", {"format": 1, **shape, "vocab_size": self.tokenizer.size})
