@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Byte-compiling all of torch would triple the install's time. Python compiles what it imports.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Where that is forbidden, as in many containers, every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 TEXT ?= ../shared/data/text/shakespeare.txt
 
 .PHONY: demo test lint bench
