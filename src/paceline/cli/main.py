@@ -19,7 +19,7 @@ COMMANDS = {
     "eval": ("using", "RUN", "score the whole validation split, or other data"),
     "sample": ("using", "RUN", "draw from the model"),
     "export": ("using", "RUN DEST", "write the weights for use elsewhere"),
-    "prepare": ("preparing", "KIND SOURCE...", "tokenise text, or parallel text, ahead of training"),
+    "prepare": ("preparing", "KIND SOURCE...", "tokenise text or parallel text, or decode images, ahead of training"),
     "verify": ("training", "RECIPE", "check that the gradient doesn't depend on how a batch is split"),
 }
 # What the system refuses, as an exit status and a remedy.

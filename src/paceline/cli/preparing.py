@@ -7,8 +7,10 @@ from typing import Any
 
 from paceline.cli.flags import leading, parse, print_json
 from paceline.core.config import flag
+from paceline.core.console import short_bytes
 from paceline.core.errors import UserError
 from paceline.core.values import field_types, suggestion, updated
+from paceline.data.images.options import DrawOptions, ImageOptions
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.text.options import TextOptions
 
@@ -28,9 +30,9 @@ class PreparingText(Preparing):
 
 
 def prepare_command(arguments: list[str]) -> None:
-    kinds, rest = leading(arguments, "KIND", usage="prepare text|parallel SOURCE... --out DIR")
+    kinds, rest = leading(arguments, "KIND", usage="prepare text|parallel|images SOURCE... --out DIR")
     if not kinds:
-        print("usage: paceline prepare text|parallel SOURCE... --out DIR\n\nName a kind to see its flags.")
+        print("usage: paceline prepare text|parallel|images SOURCE... --out DIR\n\nName a kind to see its flags.")
     elif kinds[0] not in _KINDS:
         raise UserError(f"There is no kind of data {kinds[0]} to prepare. {suggestion(kinds[0], _KINDS)}")
     else:
@@ -62,7 +64,28 @@ def _parallel(arguments: list[str]) -> None:
     _report(flags, manifest, counts, f"{train:,} training and {valid:,} validation pairs")
 
 
-_KINDS = {"text": _text, "parallel": _parallel}
+def _images(arguments: list[str]) -> None:
+    about = (
+        "Decode the images in folders, tars, zips and Parquet files into a cache of pixels."
+        " If it is interrupted, the same command goes on where it was."
+    )
+    sources, out, flags, options = _parse("images", about, arguments, Preparing(), ImageOptions())
+    from paceline.data.images.dataset import classes_in, split_members
+    from paceline.data.images.prepare import prepare_images
+    from paceline.data.images.store import Store
+
+    manifest, store = prepare_images(sources, out, options), Store(out)
+    classes = classes_in(store, split_members(store, DrawOptions(valid_share=0))["train"])
+    (height, width), size = store.shape, sum(manifest["bytes"].values())
+    if flags.json:
+        counts = {name: manifest[name] for name in ("images", "skipped", "cached")}
+        print_json(counts | {"height": height, "width": width, "bytes": size, "classes": classes})
+    else:
+        kinds = f" in {len(classes):,} classes" * bool(classes)
+        print(f"{flags.out}: {manifest['images']:,} images of {height}x{width}{kinds}, in {short_bytes(size)}")
+
+
+_KINDS = {"text": _text, "parallel": _parallel, "images": _images}
 
 
 def _parse(kind: str, about: str, arguments: list[str], flags: Any, options: Any) -> tuple[list[str], Path, Any, Any]:

@@ -6,16 +6,15 @@ from typing import Any
 
 from paceline.cli.flags import UnknownFlag, is_first_rank, leading, parse, print_json, read_config_file
 from paceline.cli.showing import outcome
-from paceline.cli.using import RecipePlace, source_of
+from paceline.cli.using import RecipePlace, defaults_for, source_of
 from paceline.core.config import ALTERNATIVES, Config, Device, Execution
 from paceline.core.errors import UserError
 from paceline.core.request import Request, execution_for, preset_values
 from paceline.core.run import Run
-from paceline.core.source import RecipeSource
 from paceline.core.summary import summarize
 from paceline.engine.api import default_out, run_training
 from paceline.engine.process import import_torch
-from paceline.recipes import BUILT_IN, find_recipe, load_defaults, load_recipe
+from paceline.recipes import BUILT_IN, find_recipe, load_recipe
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ def resume_command(arguments: list[str]) -> None:
     run, own = Run(names[0]), given["run"]
     values = given["execution"] | {name: own[name] for name in ("steps", "data") if own.get(name) is not None}
     request = Request(source_of(run, own.get("recipe")), run.name, run.record()["preset"], values, resume=True)
-    _launch(request, _defaults(request.source), own.get("json", False))
+    _launch(request, defaults_for(request.source), own.get("json", False))
 
 
 def verify_command(arguments: list[str]) -> int:
@@ -98,7 +97,7 @@ def _request(command: str, about: str, arguments: list[str], **groups: Any) -> t
     """What the recipe, the config file and the flags ask for; the command's own flags; the recipe's defaults."""
     names, rest = leading(arguments, "RECIPE", usage=f"{command} RECIPE")
     if names:
-        defaults = _defaults(source := find_recipe(names[0]))
+        defaults = defaults_for(source := find_recipe(names[0]))
         about += f" Presets: {', '.join(Config.presets | defaults.presets)}."
     else:  # only --help, which exits
         defaults = Config()
@@ -113,12 +112,6 @@ def _request(command: str, about: str, arguments: list[str], **groups: Any) -> t
     preset_values(defaults, own.get("preset"))
     out = own.get("out") or default_out(source, own.get("preset"))
     return Request(source, out, own.get("preset"), stored | flags), own, defaults
-
-
-def _defaults(source: RecipeSource) -> Config:
-    if not source.built_in:
-        import_torch()  # the user's file is about to, and more slowly
-    return load_defaults(source)
 
 
 def _launch(request: Request, defaults: Config, as_json: bool) -> None:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paceline.cli.flags import is_first_rank, leading, parse, print_json, unchecked
-from paceline.core.config import Device, Sampling, check_range
+from paceline.core.config import Config, Device, Sampling, check_range
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
 from paceline.core.values import updated
 from paceline.engine.api import on_ranks
 from paceline.engine.process import import_torch
 from paceline.recipes import find_recipe, load_defaults, load_recipe
+
+_OWN_FLAGS = " Name a run to see its recipe's own flags."
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,18 @@ class Evaluating(Running):
 
 def eval_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="eval RUN")
-    given = parse(rest, "eval RUN", "Score the whole validation split, or all of --data.", run=Evaluating())["run"]
+    about = "Score the whole validation split, or all of --data." + _OWN_FLAGS * (not names)
+    kind = _run_defaults(names[0], rest).evaluation if names else None
+    groups = parse(rest, "eval RUN", about, run=Evaluating(), **({"recipe": unchecked(kind)} if kind else {}))
+    given, own = groups["run"], groups.get("recipe", {})
     flags = updated(Evaluating(), given)
+    if kind:
+        kind(**own)  # its checks
     trained = _trained(names[0], flags, flags.device)
     from paceline.engine.trained import eval_run
 
     options = {name: given[name] for name in ("micro_batch", "workers", "precision") if given.get(name) is not None}
-    scores = on_ranks(functools.partial(eval_run, trained, flags.data, options), flags.procs)
+    scores = on_ranks(functools.partial(eval_run, trained, flags.data, options, own), flags.procs)
     if not is_first_rank():
         return
     if flags.json:
@@ -81,11 +88,8 @@ def eval_command(arguments: list[str]) -> None:
 
 def sample_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="sample RUN")
-    about, sampling = "Draw from the model.", Sampling
-    if names:
-        sampling = load_defaults(source_of(Run(names[0]), _recipe_flag(rest))).sampling
-    else:
-        about += " Name a run to see its recipe's own flags."
+    about = "Draw from the model." + _OWN_FLAGS * (not names)
+    sampling = _run_defaults(names[0], rest).sampling if names else Sampling
     given = parse(rest, "sample RUN", about, sampling=unchecked(sampling), run=Running())
     options, flags = sampling(**given["sampling"]), updated(Running(), given["run"])
     trained = _trained(names[0], flags, flags.device)
@@ -108,6 +112,16 @@ def export_command(arguments: list[str]) -> None:
 def source_of(run: Run, moved: str | None) -> RecipeSource:
     stored = run.source()
     return replace(find_recipe(moved), arguments=stored.arguments) if moved else stored
+
+
+def defaults_for(source: RecipeSource) -> Config:
+    if not source.built_in:
+        import_torch()  # the user's file is about to, and more slowly
+    return load_defaults(source)
+
+
+def _run_defaults(run: str, arguments: list[str]) -> Config:
+    return defaults_for(source_of(Run(run), _recipe_flag(arguments)))
 
 
 def _recipe_flag(arguments: list[str]) -> str | None:

@@ -62,6 +62,8 @@ class Config:
     """Named sets of values, for `--preset`. A preset's `micro_batch` is an upper limit."""
     sampling: ClassVar[type[Sampling]] = Sampling
     """The flags of `paceline sample` for this recipe."""
+    evaluation: ClassVar[type | None] = None
+    """A dataclass of further flags for `paceline eval`, which the recipe's `assess` gets."""
     _folders_or_names: ClassVar[tuple[str, ...]] = ("init_from",)  # stored as absolute paths, where they exist
 
     data: str | None = None
@@ -150,7 +152,9 @@ class Execution:
     """How many of the newest checkpoints stay, beside the best; 0 keeps all."""
     eval_every: int = 1000
     """Steps between validations; 0 validates only at the end."""
+    preview_every: int = 1000
+    """Steps between previews, for a recipe that draws them; 0 draws only at the end."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, names="procs micro_batch stop_at")
-        check_range(self, 0, names="workers save_every save_minutes keep eval_every")
+        check_range(self, 0, names="workers save_every save_minutes keep eval_every preview_every")

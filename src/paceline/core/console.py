@@ -1,5 +1,6 @@
 """Notes and progress, on stderr. A terminal gets a live bar; a log file gets a line now and then."""
 
+import re
 import sys
 import time
 from datetime import timedelta
@@ -25,6 +26,10 @@ def short_number(value: float) -> str:
         if value >= limit:
             return f"{value / limit:.1f}{suffix}"
     return f"{value:.3g}"
+
+
+def short_bytes(size: float) -> str:
+    return re.sub(r"([kMGT]?)$", r" \1B", short_number(size), count=1)
 
 
 class Progress:

@@ -87,6 +87,20 @@ class Recipe:
         """Scores that aren't means, such as BLEU, from all that `predict` returned, in no particular order."""
         return {}
 
+    def assess(self, model: Any, datasets: list[Any], options: Any) -> Mapping[str, float]:
+        """More scores of the data that `paceline eval` has scored, which cost too much to take during training.
+
+        `options` is an instance of `config.evaluation`. Gradients are on, but the model's weights are frozen.
+        """
+        return {}
+
+    def preview(self, model: Any) -> Mapping[str, Tensor]:
+        """Pictures by name, each as (channels, height, width), with one more axis for a grid or two for its rows.
+
+        There are 1 or 3 channels, from 0 to 1 or of uint8. The generators are seeded alike for every preview.
+        """
+        return {}
+
     def done(self, scores: dict[str, Any]) -> bool:
         """Whether a validation with these scores is good enough to finish the run early."""
         return False

@@ -22,6 +22,7 @@ class Run:
         self.assets = self.path / "assets"
         self.data = self.path / "data"
         self.checkpoints = self.path / "checkpoints"
+        self.previews = self.path / "previews"
 
     def __str__(self) -> str:
         return self.name

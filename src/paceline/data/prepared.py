@@ -61,22 +61,20 @@ def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
 def preparing(
     out: Path,
     kind: str,
-    files: Sequence[Path],
-    options: Any,
-    tokenizer: str | None,
+    differs: Callable[[dict[str, Any]], str | None],
     *,
     ours: Sequence[str],
     overwrite: bool,
 ) -> Iterator[dict[str, Any] | None]:
-    """Hold the folder `out`. Gives its manifest, finished or not, if that is for these same files and options.
+    """Hold the folder `out`. Gives its manifest, finished or not, unless `differs` says how it isn't as wanted.
 
-    `tokenizer` is the digest that it must have, if any; `ours` are the names that an unfinished job may leave.
+    `ours` are the names that an unfinished job may leave.
     """
     if not is_prepared(out) and (other := foreign_file(out, ours)):
         raise UserError(f"{out} holds other files, such as {other}. Name a new or empty folder.")
     with exclusive(out):
         manifest = read_manifest(out, kind) if is_prepared(out) else None
-        if manifest and (difference := _difference(manifest, files, options, tokenizer)):
+        if manifest and (difference := differs(manifest)):
             if "fingerprint" in manifest and not overwrite:
                 raise Changed(out, difference)
             say(f"Preparing the data anew: {difference}.")
@@ -85,7 +83,8 @@ def preparing(
         yield manifest
 
 
-def _difference(manifest: dict[str, Any], files: Sequence[Path], options: Any, tokenizer: str | None) -> str | None:
+def text_difference(files: Sequence[Path], options: Any, tokenizer: str | None, manifest: dict[str, Any]) -> str | None:
+    """For `preparing` tokens. `tokenizer` is the digest that they must have, if any."""
     for name, value in asdict(options).items():
         if manifest["options"].get(name, value) != value:
             return f"{flag(name)} was {manifest['options'][name]}, is now {value}"

@@ -51,20 +51,30 @@ class Stamp:
 
 def find_files(sources: Sequence[str]) -> list[Path]:
     """The files named by paths, folders and globs: in the order given, sorted within each, and each once."""
-    files: dict[Path, None] = {}
+    return list(dict.fromkeys(each_file(sources)))
+
+
+def each_file(sources: Sequence[str]) -> Iterator[Path]:
+    """Those files one by one, for when there may be millions. One that is named twice comes twice."""
     for source in sources:
-        path = Path(source).expanduser()
+        path, empty = Path(source).expanduser(), True
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not matches:
             raise Missing(f"Nothing was found at {source}. Give a file, a folder, or a quoted glob.")
-        found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-        if not found:
+        for match in matches:
+            if not match.is_dir() and not match.is_file():
+                raise UserError(f"{match} is not a regular file. Save the data to a file, and give that.")
+            for file in _walk(match) if match.is_dir() else [match]:
+                empty = False
+                yield file.absolute()
+        if empty:
             raise UserError(f"{source} holds no files. Give the folder that has the data.")
-        for file in found:
-            if not file.is_file():
-                raise UserError(f"{file} is not a regular file. Save the data to a file, and give that.")
-            files[file.absolute()] = None
-    return list(files)
+
+
+def root_of(source: str) -> Path:
+    """The folder that all of a source's files lie under."""
+    path = Path(source).expanduser().absolute()
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
 def _walk(folder: Path) -> Iterator[Path]:
@@ -76,11 +86,11 @@ def _walk(folder: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(filter(_visible, folders))
-        yield from (path for name in sorted(filter(_visible, names)) if (path := Path(parent, name)).is_file())
+        folders[:] = sorted(filter(visible, folders))
+        yield from (path for name in sorted(filter(visible, names)) if (path := Path(parent, name)).is_file())
 
 
-def _visible(name: str) -> bool:
+def visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 

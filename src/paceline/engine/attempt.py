@@ -13,8 +13,8 @@ import torch
 import paceline
 from paceline.core.config import Execution
 from paceline.core.console import Progress, mute, say, short_number
-from paceline.core.errors import UserError
-from paceline.core.recipe import Recipe
+from paceline.core.errors import UserError, require
+from paceline.core.recipe import Recipe, defines
 from paceline.core.request import Request
 from paceline.core.run import Attempt, Run
 from paceline.core.source import defaults_of
@@ -55,6 +55,8 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         _require_shared(run, group)
         device = group.each(lambda: pick_device(opened.execution.device, place))[place.rank]
 
+        if defines(recipe, "preview"):
+            require("PIL.Image", "Drawing previews", package="pillow")  # now, and not at the first one
         opening.attach(recipe, updated(defaults, opened.settings), run)
         group.first(lambda: opening.prepare(recipe, run, new=opened.new))
         splits = opening.open_splits(recipe)

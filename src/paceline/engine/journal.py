@@ -1,13 +1,18 @@
-"""An attempt's logs: metrics and TensorBoard on rank 0, and spans on every rank. Written off the training thread."""
+"""An attempt's logs: metrics, previews and TensorBoard on rank 0, and spans on every rank. Written off the training thread."""
 
 import json
 import math
 import os
+import re
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
 from paceline.core.errors import RunError
+from paceline.core.files import write_atomically
+from paceline.core.pictures import as_png
 from paceline.core.run import FORMAT, Attempt, Run
 from paceline.timing.spans import Spans
 from paceline.trackers.tensorboard import TensorBoard
@@ -17,7 +22,7 @@ _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 class Journal:
     def __init__(self, run: Run, attempt: Attempt, rank: int, first_step: int, spans: Spans) -> None:
-        self._attempt, self._spans = attempt, spans
+        self._run, self._attempt, self._spans = run, attempt, spans
         self._thread = ThreadPoolExecutor(1, "paceline-journal")
         self._pending: list[Future[None]] = []
         self._events = attempt.events(rank).open("a")
@@ -30,16 +35,23 @@ class Journal:
 
     def write(self, rows: list[dict[str, Any]]) -> None:
         """Queue rows of metrics, with the spans so far. An earlier write's failure is raised here."""
+        self._queue(self._write, rows, self._spans.take())
+
+    def draw(self, step: int, name: str, images: Callable[[], Any]) -> None:
+        """Queue a preview. `images` may wait for a device, and gives what `as_png` takes."""
+        self._queue(self._draw, step, name, images)
+
+    def _queue(self, work: Callable[..., None], *arguments: Any) -> None:
         while self._pending and self._pending[0].done():
             self._pending.pop(0).result()
-        self._pending.append(self._thread.submit(self._write, rows, self._spans.take()))
+        self._pending.append(self._thread.submit(self._explained, work, *arguments))
 
     def sync(self) -> Future[None]:
         """Done once all that is queued is on the disk. A checkpoint waits for this, so its losses are never lost."""
         return self._thread.submit(lambda: os.fsync(self._metrics.fileno()) if self._metrics else None)
 
     def close(self) -> None:
-        self._pending.append(self._thread.submit(self._write, [], self._spans.take()))
+        self._pending.append(self._thread.submit(self._explained, self._write, [], self._spans.take()))
         self._thread.shutdown()
         for file in (self._events, self._metrics, self._board):
             with suppress(OSError):  # it was flushed, or the failure to flush it is raised next
@@ -49,15 +61,26 @@ class Journal:
             write.result()
 
     def _write(self, rows: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
+        if self._metrics and self._board:
+            self._metrics.writelines(map(_line, rows))
+            self._metrics.flush()
+            for row in rows:
+                self._board.log(row["time"], row["step"], _scalars(row))
+            self._board.flush()
+        self._events.writelines(map(_line, records))
+        self._events.flush()
+
+    def _draw(self, step: int, name: str, images: Callable[[], Any]) -> None:
+        png = as_png(images())
+        self._run.previews.mkdir(exist_ok=True)
+        write_atomically(self._run.previews / f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)}-{step:08d}.png", png.content)
+        if self._board:
+            self._board.show(time.time(), step, f"preview/{name}", png)
+            self._board.flush()
+
+    def _explained(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
-            if self._metrics and self._board:
-                self._metrics.writelines(map(_line, rows))
-                self._metrics.flush()
-                for row in rows:
-                    self._board.log(row["time"], row["step"], _scalars(row))
-                self._board.flush()
-            self._events.writelines(map(_line, records))
-            self._events.flush()
+            work(*arguments)
         except OSError as error:
             raise RunError(
                 f"Can't write the logs in {self._attempt.path}: {error.strerror}. Make room, and resume."

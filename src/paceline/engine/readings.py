@@ -1,21 +1,31 @@
-"""Reading device scalars late, many at a time, so that the device never idles for it."""
+"""Reading from a device late, and many values at a time, so that the device never idles for it."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 
-class Readings:
-    """Starts copying some scalars to the host. `values` waits for that copy only, not for later work."""
+class HostCopy:
+    """Starts copying a tensor to the host. `array` waits for that copy only, not for later work."""
 
-    def __init__(self, scalars: list[Tensor]) -> None:
-        stacked = torch.stack([scalar.reshape(()).float() for scalar in scalars]) if scalars else torch.zeros(0)
+    def __init__(self, tensor: Tensor) -> None:
         self._done = None
-        self._host = stacked.to("cpu", non_blocking=stacked.is_cuda)  # into pinned memory, when it doesn't block
-        if stacked.is_cuda:
+        # Into pinned memory, when it doesn't block.
+        self._host = tensor.detach().to("cpu", non_blocking=tensor.is_cuda, copy=True)
+        if tensor.is_cuda:
             self._done = torch.cuda.Event()
             self._done.record()
 
-    def values(self) -> list[float]:
+    def array(self) -> Any:
         if self._done:
             self._done.synchronize()
-        return self._host.numpy().tolist()
+        return self._host.numpy()
+
+
+class Readings(HostCopy):
+    def __init__(self, scalars: list[Tensor]) -> None:
+        super().__init__(torch.stack([scalar.reshape(()).float() for scalar in scalars]) if scalars else torch.zeros(0))
+
+    def values(self) -> list[float]:
+        return self.array().tolist()

@@ -1,12 +1,13 @@
-"""The side work between steps: report, save and validate."""
+"""The side work between steps: report, save, validate and preview."""
 
 import math
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from paceline.core.config import Execution
 from paceline.core.console import say
+from paceline.core.recipe import defines
 from paceline.engine.checkpoint.saver import Saver
 from paceline.engine.checkpoint.state import capture
 from paceline.engine.evaluate import evaluate
@@ -15,6 +16,7 @@ from paceline.engine.journal import Journal
 from paceline.engine.loader import Loader
 from paceline.engine.loop import Step, Task
 from paceline.engine.metrics import Metrics
+from paceline.engine.previews import preview
 from paceline.engine.step import Learner
 
 
@@ -43,6 +45,7 @@ class SideWork:
             Task("report", lambda step: "report" in step.wishes, self._report),
             Task("save", self._save_is_due, lambda step: self._save(step.number)),
             Task("evaluate", self._validation_is_due, lambda step: self._validate(step.number)),
+            Task("preview", self._preview_is_due, lambda step: self._preview(step.number)),
         ]
 
     def catch_up(self) -> None:
@@ -57,8 +60,15 @@ class SideWork:
         return step.last or "save" in step.wishes or _every(self._execution.save_every, step.number)
 
     def _validation_is_due(self, step: Step) -> bool:
-        hurried = "stop" in step.wishes and step.number < self._learner.config.steps
-        return self._validates_at(step.number) and not hurried
+        return self._validates_at(step.number) and not self._is_hurried(step)
+
+    def _preview_is_due(self, step: Step) -> bool:
+        final = self.done or step.number == self._learner.config.steps
+        scheduled = final or _every(self._execution.preview_every, step.number)
+        return scheduled and defines(self._learner.objective.recipe, "preview") and not self._is_hurried(step)
+
+    def _is_hurried(self, step: Step) -> bool:
+        return "stop" in step.wishes and step.number < self._learner.config.steps
 
     def _validates_at(self, step: int) -> bool:
         scheduled = step == self._learner.config.steps or _every(self._execution.eval_every, step)
@@ -79,7 +89,7 @@ class SideWork:
     def _validate(self, step: int) -> None:
         assert self._valid is not None
         self._metrics.report(wait=True)
-        with self._learner.ema.applied() if self._learner.ema else nullcontext():
+        with self._averaged():
             scores = evaluate(self._learner.objective, self._valid, self._group)
         self._journal.write([{"step": step, "time": time.time(), "valid": scores}])
         if scores["loss"] is None:
@@ -92,6 +102,13 @@ class SideWork:
         if is_best:
             self._best_loss = scores["loss"]
             self._saver.mark_best(step)
+
+    def _preview(self, step: int) -> None:
+        with self._averaged():
+            self._group.first(lambda: preview(self._learner.objective, self._journal, step))
+
+    def _averaged(self) -> AbstractContextManager[None]:
+        return self._learner.ema.applied() if self._learner.ema else nullcontext()
 
 
 def _every(interval: int, step: int) -> bool:

@@ -1,5 +1,6 @@
 """Using what a run has learnt: `eval`, `sample` and `export`. None of them changes the run."""
 
+import copy
 import itertools
 import stat
 import sys
@@ -92,8 +93,10 @@ class Trained:
         return step
 
 
-def eval_run(trained: Trained, data: str | None, options: dict[str, Any], place: Place) -> dict[str, Any]:
-    """`options` may hold micro_batch, workers and precision; the run's own are the defaults."""
+def eval_run(
+    trained: Trained, data: str | None, options: dict[str, Any], own: dict[str, Any], place: Place
+) -> dict[str, Any]:
+    """`options` may hold micro_batch, workers and precision, in place of the run's. `own` are the recipe's flags."""
     if place.rank:
         mute()
     group = Group(place)
@@ -117,7 +120,16 @@ def eval_run(trained: Trained, data: str | None, options: dict[str, Any], place:
                             yield loaded
                             progress.update(number, f"{number}/{total}")
 
-        return finite(evaluate(objective, micro_batches(), group)) | {"step": step}
+        scores = evaluate(objective, micro_batches(), group)
+        return finite(scores | group.first(lambda: _assess(objective, fetchers, own))) | {"step": step}
+
+
+def _assess(objective: Objective, fetchers: list[Fetcher], own: dict[str, Any]) -> dict[str, Any]:
+    recipe, model = objective.recipe, objective.model.eval().requires_grad_(False)
+    options = recipe.config.evaluation(**own) if recipe.config.evaluation else None
+    seed_all(key_for(recipe.config.seed, "assess"), objective.device)
+    scores = recipe.assess(model, [fetcher.dataset for fetcher in fetchers], options)
+    return {name: value if isinstance(value, int) else float(value) for name, value in scores.items()}
 
 
 def _validation_data(objective: Objective, run: Run) -> list[Fetcher]:
@@ -131,7 +143,7 @@ def _validation_data(objective: Objective, run: Run) -> list[Fetcher]:
 
 
 def _given_data(objective: Objective, data: str, scratch: Path) -> list[Fetcher]:
-    recipe = objective.recipe
+    recipe = copy.copy(objective.recipe)  # the run's own goes on naming the run's data
     if recipe.config.data is None:
         raise UserError(
             f"This run was trained without --data, so {type(recipe).__name__} would ignore it here too."

@@ -10,7 +10,7 @@ from paceline.core.source import RecipeSource, defaults_of, import_recipe
 from paceline.core.values import suggestion
 
 # The class of each. Its config class has the same name, followed by "Config".
-BUILT_IN = {"gpt": "Gpt", "translate": "Translate", "sign": "Sign"}
+BUILT_IN = {"gpt": "Gpt", "translate": "Translate", "diffusion": "Diffusion", "mae": "Mae", "sign": "Sign"}
 
 
 def find_recipe(text: str) -> RecipeSource:

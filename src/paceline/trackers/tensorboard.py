@@ -1,4 +1,4 @@
-"""Scalars as a TensorBoard event file: TFRecord framing around a few protobuf fields.
+"""Scalars and pictures as a TensorBoard event file: TFRecord framing around a few protobuf fields.
 
 The encoding is done here because TensorBoard's own writer has to be installed on every training machine, imports
 TensorFlow where it finds it, and holds the GIL several times as long for each value. The tests read these files
@@ -9,6 +9,8 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
+
+from paceline.core.pictures import Png
 
 
 class TensorBoard:
@@ -23,6 +25,10 @@ class TensorBoard:
     def log(self, when: float, step: int, values: Mapping[str, float]) -> None:
         scalars = (_field(1, _field(1, tag.encode()) + b"\x15" + _float32(value)) for tag, value in values.items())
         self._write(when, step, _field(5, b"".join(scalars)))
+
+    def show(self, when: float, step: int, tag: str, png: Png) -> None:
+        image = b"\x08" + _varint(png.height) + b"\x10" + _varint(png.width) + b"\x18\x03" + _field(4, png.content)
+        self._write(when, step, _field(5, _field(1, _field(1, tag.encode()) + _field(4, image))))
 
     def flush(self) -> None:
         self._file.flush()

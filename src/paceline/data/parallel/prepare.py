@@ -4,6 +4,7 @@ A split is two token files: the sentences, source and target in turn, and their 
 Validation keeps every one, or its BLEU wouldn't be that of the published set.
 """
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from paceline.core.files import json_digest
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.parallel.pairs import encode_sentences
 from paceline.data.parallel.read import Bitext, find_bitexts
-from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, write_manifest
+from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, text_difference, write_manifest
 from paceline.data.text.tokenizer import FILES, HuggingFace, Tokenizer, named_tokenizer
 from paceline.data.text.tokens import TokenWriter, id_type
 
@@ -45,7 +46,8 @@ def prepare_parallel(
     train, valid = ([], bitexts) if test_only else _splits(bitexts)
     files = [file for bitext in train + valid for file in bitext.files]
     digest, ours = tokenizer.digest() if tokenizer else None, (*FILES, "train", "valid")
-    with preparing(out, "parallel", files, options, digest, ours=ours, overwrite=overwrite) as manifest:
+    differs = functools.partial(text_difference, files, options, digest)
+    with preparing(out, "parallel", differs, ours=ours, overwrite=overwrite) as manifest:
         if manifest:
             return manifest
         unused = [bitext for bitext in bitexts if bitext not in train + valid]

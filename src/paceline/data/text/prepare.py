@@ -5,6 +5,7 @@ order. Every second or so the tokens are synced and the reader's position goes i
 that a killed job needs in order to go on. The manifest gets its fingerprint last, and only then is it complete.
 """
 
+import functools
 import math
 import time
 from collections import Counter
@@ -16,7 +17,7 @@ from typing import Any
 
 from paceline.core.console import Progress, say, short_number
 from paceline.core.errors import UserError
-from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, write_manifest
+from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, text_difference, write_manifest
 from paceline.data.sources import find_files
 from paceline.data.text.decode import BLOCK_BYTES
 from paceline.data.text.options import TextOptions
@@ -44,7 +45,8 @@ def prepare_text(
     """
     reader = Reader(find_files(sources), options.text_field, skip_bad_lines)
     digest, ours = tokenizer.digest() if tokenizer else None, (*FILES, TOKENS, CHECKSUMS)
-    with preparing(out, "text", reader.files, options, digest, ours=ours, overwrite=overwrite) as manifest:
+    differs = functools.partial(text_difference, reader.files, options, digest)
+    with preparing(out, "text", differs, ours=ours, overwrite=overwrite) as manifest:
         if manifest and "fingerprint" in manifest:
             return manifest
         if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"]):

@@ -1,7 +1,6 @@
 """Projectors in front of a Hugging Face causal language model. Each (pooled) frame becomes one of its tokens."""
 
 import inspect
-import logging
 import math
 from typing import Any
 
@@ -10,24 +9,9 @@ from torch import Tensor, nn
 
 from paceline.core.errors import UserError, require
 from paceline.data.text.tokens import PADDING
+from paceline.recipes.pretrained import load_pretrained, transformers
 from paceline.recipes.sign.config import SCRATCH, SignConfig
 from paceline.recipes.sign.samples import Batch
-
-
-def transformers() -> Any:
-    library = require("transformers", "The sign recipe")
-    library.logging.disable_progress_bar()
-    # peft imports bitsandbytes, which warns on some CPUs that it lacks an inference kernel that we don't use.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    return library
-
-
-def load_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    try:
-        return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(f"Can't load --llm {name}: {reason} Give a causal language model's name or folder.") from None
 
 
 def language_model(config: SignConfig, vocabulary: int) -> Any:
@@ -44,7 +28,7 @@ def language_model(config: SignConfig, vocabulary: int) -> Any:
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
         )
         options["device_map"] = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
-    model = load_pretrained(library.AutoModelForCausalLM, config.llm or "", **options).requires_grad_(False)
+    model = load_pretrained(library.AutoModelForCausalLM, config.llm or "", "--llm", **options).requires_grad_(False)
     for module in model.modules():
         # bitsandbytes would repack a CPU's weights at the first validation, into a form that can't train.
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -20,10 +20,11 @@ from paceline.data.clips.index import ClipIndex
 from paceline.data.clips.layouts import annotation_files
 from paceline.data.text.tokenizer import HuggingFace, Tokenizer, has_tokenizer, load_tokenizer
 from paceline.data.text.tokens import PADDING
+from paceline.recipes.pretrained import load_pretrained, transformers
 from paceline.recipes.sign import chat, samples
 from paceline.recipes.sign.chat import Chat
 from paceline.recipes.sign.config import SCRATCH, SignConfig, SignSampling
-from paceline.recipes.sign.model import SignModel, load_pretrained, transformers
+from paceline.recipes.sign.model import SignModel
 from paceline.recipes.sign.samples import Batch, Sample, Samples
 from paceline.recipes.sign.scores import text_scores
 
@@ -57,7 +58,7 @@ class Sign(Recipe):
         elif config.streams and list(config.streams) != list(samples.load_scales(self.assets)):
             raise UserError(f"--init-from {config.init_from} has other streams. Leave out --streams.")
         if config.llm != SCRATCH:
-            theirs = load_pretrained(transformers().AutoTokenizer, config.llm)
+            theirs = load_pretrained(transformers().AutoTokenizer, config.llm, "--llm")
             tokenizer, template = chat.from_transformers(theirs, config.llm, config.system)
         elif has_tokenizer(self.assets):
             return

@@ -1,0 +1,97 @@
+"""Prepared images as a data set: its splits, its labels, and each sample's crop and flip.
+
+Pixels leave here as uint8. A plain crop is made on the way, because it is only a smaller copy. A flip or a zoom is
+only decided here, and is carried out on the device.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.files import json_digest
+from paceline.data.images import layout
+from paceline.data.images.options import DrawOptions
+from paceline.data.images.store import Store
+from paceline.data.order import Words, mix
+
+_CROP = 1  # keeps these draws apart from those that a recipe makes of the same keys
+_MOST_STRETCH = 4 / 3
+_ALL = slice(None)
+
+
+def uniform(keys: Words, purpose: int, count: int) -> NDArray[np.float64]:
+    """`count` numbers in [0, 1) for each key."""
+    return (mix(purpose, keys[:, None], np.arange(count, dtype=np.uint64)) >> np.uint64(11)) * 2.0**-53
+
+
+def split_members(store: Store, options: DrawOptions) -> dict[str, NDArray[np.int64]]:
+    """The images in "train", "valid" and "all". Test images validate only where no others do."""
+    folders = store.index["folder"][: options.limit]
+    everything, used = np.arange(len(folders)), np.unique(folders)
+    if named := layout.splits_of([store.manifest["folders"][number] for number in used]):
+        held_out = "valid" if "valid" in named else "test"
+        train, valid = (np.flatnonzero(np.isin(folders, used[np.array(named) == name])) for name in ("train", held_out))
+    else:  # evenly spaced, because data often comes class by class
+        count = min(int(np.ceil(round(options.valid_share * len(folders), 6))), len(folders) - 1)
+        valid = (2 * np.arange(count) + 1) * len(folders) // max(2 * count, 1)
+        train = np.delete(everything, valid)
+    return {"train": train, "valid": valid, "all": everything}
+
+
+def classes_in(store: Store, members: NDArray[np.int64]) -> list[str]:
+    return layout.classes_of([store.manifest["folders"][n] for n in np.unique(store.index["folder"][members])])
+
+
+@dataclass
+class Images:
+    store: Store
+    members: NDArray[np.int64]
+    options: DrawOptions
+    classes: Sequence[str]
+    augmented: bool = False
+
+    def __post_init__(self) -> None:
+        self._labels = np.array(layout.labels_of(self.store.manifest["folders"], self.classes))
+        self.fingerprint = json_digest([self.store.manifest["fingerprint"], self.store.held, len(self.members)])
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def labels(self, indices: NDArray[np.int64] | slice = _ALL) -> NDArray[np.int64]:
+        """Each image's place among the classes, or -1."""
+        return self._labels[self.store.index["folder"][self.members[indices]]]
+
+    def fetch_batch(self, indices: NDArray[np.int64], keys: Words) -> dict[str, Any]:
+        """ "pixels" as (batch, height, width, 3), "labels", and in training "flips" or "windows"."""
+        batch: dict[str, Any] = {"labels": self.labels(indices)}
+        if not self.augmented:
+            return batch | {"pixels": self.centres(indices)}
+        draws = uniform(keys, _CROP, 5)
+        flips = (draws[:, 0] < 0.5) & self.options.flip
+        if self.options.crop_area < 1:
+            whole = self._crops(indices, draws[:, 1:3], self.store.shape)
+            return batch | {"pixels": whole, "windows": self._windows(draws[:, 1:], flips)}
+        return batch | {"pixels": self._crops(indices, draws[:, 1:3], self.options.shape), "flips": flips}
+
+    def centres(self, indices: NDArray[np.int64]) -> NDArray[np.uint8]:
+        return self._crops(indices, np.full((len(indices), 2), 0.5), self.options.shape)
+
+    def _crops(self, indices: NDArray[np.int64], places: NDArray[Any], shape: tuple[int, int]) -> NDArray[np.uint8]:
+        corners = (places * (np.subtract(self.store.shape, shape) + 1)).astype(int).tolist()
+        pixels = np.empty((len(indices), *shape, 3), np.uint8)
+        for crop, number, (top, left) in zip(pixels, self.members[indices].tolist(), corners, strict=True):
+            crop[...] = self.store.image(number)[top : top + shape[0], left : left + shape[1]]
+        return pixels
+
+    def _windows(self, draws: NDArray[np.float64], flips: NDArray[np.bool_]) -> NDArray[np.float32]:
+        """Affine maps from the output into the stored image, with both running from -1 to 1."""
+        area = self.options.crop_area + (1 - self.options.crop_area) * draws[:, 2]
+        stretch = _MOST_STRETCH ** (2 * draws[:, 3] - 1)
+        sides = np.minimum(np.sqrt(np.stack([area * stretch, area / stretch], axis=1)), 1)
+        windows = np.zeros((len(draws), 2, 3), np.float32)
+        windows[:, 0, 0], windows[:, 1, 1] = np.where(flips, -sides[:, 0], sides[:, 0]), sides[:, 1]
+        windows[:, :, 2] = (1 - sides) * (2 * draws[:, :2] - 1)
+        return windows

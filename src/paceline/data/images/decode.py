@@ -1,0 +1,115 @@
+"""An image file as upright sRGB pixels of a given size."""
+
+import functools
+import io
+import warnings
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.errors import require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Pixels = NDArray[np.uint8]
+
+MOST_PIXELS = 128_000_000  # each takes up to 4 bytes, in every thread
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
+_ORIENTATION = 0x0112
+# For each EXIF orientation, what makes it upright. From 5 on, that swaps height and width.
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_270"}
+_TURNS |= {7: "TRANSVERSE", 8: "ROTATE_90"}
+
+
+class Unreadable(Exception):
+    """Says why an image can't be used."""
+
+
+@functools.cache
+def pillow() -> Any:
+    module = require("PIL.Image", "Working with images", package="pillow")
+    module.init()
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # about size and odd metadata, both of which are handled here
+    return module
+
+
+def decode(content: bytes, shape: tuple[int, int]) -> Pixels:
+    """The middle of the image, scaled to fill (height, width). What is transparent becomes white."""
+    library = pillow()
+    try:
+        with library.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in library.OPEN]) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise library.DecompressionBombError
+            return _pixels(image, *shape)
+    except library.DecompressionBombError:
+        raise Unreadable(f"it has over {MOST_PIXELS // 10**6} million pixels") from None
+    except library.UnidentifiedImageError:
+        raise Unreadable("it isn't in a format that Pillow reads" if content else "it is empty") from None
+    except MemoryError:
+        raise  # that says nothing of the image, and another launch would keep it
+    except Exception as error:  # Pillow's decoders raise all kinds
+        raise Unreadable(f"it is damaged ({error})") from None
+
+
+def refit(pixels: Pixels, shape: tuple[int, int]) -> Pixels:
+    return np.asarray(_filling(pillow().fromarray(pixels), *shape))
+
+
+def _pixels(image: "Image", height: int, width: int) -> Pixels:
+    library = pillow()
+    image.draft(None, (2 * max(height, width),) * 2)  # a large JPEG is decoded at a fraction of its size
+    image.load()  # a TIFF turns itself upright here
+    orientation = 1
+    with suppress(Exception):  # damaged metadata doesn't spoil the picture
+        orientation = int(image.getexif().get(_ORIENTATION, 1))
+    if 5 <= orientation <= 8:
+        height, width = width, height
+    profile = image.info.get("icc_profile")
+    image = _filling(_opaque(_eight_bits(image)), height, width)
+    if orientation in _TURNS:
+        image = image.transpose(library.Transpose[_TURNS[orientation]])
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    return np.asarray(image.convert("RGB"))
+
+
+def _filling(image: "Image", height: int, width: int) -> "Image":
+    scale = min(image.width / width, image.height / height)
+    left, top = max(image.width - scale * width, 0) / 2, max(image.height - scale * height, 0) / 2
+    box = left, top, image.width - left, image.height - top
+    return image.resize((width, height), pillow().Resampling.BICUBIC, box, reducing_gap=3)
+
+
+def _eight_bits(image: "Image") -> "Image":
+    """Pillow's own conversion clips deep greys at 255, which leaves them nearly all white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    white = 65535 if image.mode != "F" else 1 if np.nanmax(values) <= 1 else 255
+    grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    grey[values == image.info.get("transparency", np.nan)] = 255
+    return pillow().fromarray(grey)
+
+
+def _opaque(image: "Image") -> "Image":
+    plain = "L" if image.mode in ("1", "L", "LA") else "CMYK" if image.mode == "CMYK" else "RGB"
+    if image.has_transparency_data:
+        image = pillow().alpha_composite(pillow().new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == plain else image.convert(plain)
+
+
+@functools.lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> Any:
+    """None for a profile that is damaged, is sRGB already, or is for another kind of image."""
+    try:
+        from PIL import ImageCms
+
+        theirs = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if "sRGB" in (theirs.profile.profile_description or ""):
+            return None
+        return ImageCms.buildTransform(theirs, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except Exception:
+        return None

@@ -1,0 +1,50 @@
+"""The flags that decide how images are stored, and those that decide how training draws from them."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from paceline.core.config import check_range
+from paceline.core.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    image_size: int = 64
+    """The height of the model's images, and their width unless --image-width is given."""
+    image_width: int | None = None
+    """For images that aren't square."""
+    crop_room: int = 0
+    """Store images this many pixels higher and wider, so that training can crop them at random."""
+    limit: int | None = None
+    """Take only the first so many images."""
+    cache: Literal["auto", "on", "off"] = "auto"
+    """Keep the decoded pixels on the disk; auto does if they fit. Without, each image is decoded at each use."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, 2**14, names="image_size image_width")
+        check_range(self, 1, names="limit")
+        check_range(self, 0, 2**14, names="crop_room")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.image_size, self.image_width or self.image_size
+
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.shape[0] + self.crop_room, self.shape[1] + self.crop_room
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawOptions(ImageOptions):
+    valid_share: float = 0.02
+    """The share of the images to hold out, where the data has no validation split of its own."""
+    flip: bool = True
+    """Mirror half of the training images."""
+    crop_area: float = 1.0
+    """Below 1, training zooms in on a random part of each image, with at least this share of its area."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 0, 1, names="valid_share")
+        if not 0 < self.crop_area <= 1:
+            raise UserError(f"--crop-area is {self.crop_area}, but must be above 0 and at most 1.")

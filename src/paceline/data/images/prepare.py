@@ -1,0 +1,193 @@
+"""Decoding every image once, on all cores, to learn which are usable and to cache their pixels.
+
+Nothing is held for each image, so memory doesn't grow with the data. Two digests tell whether the sources have
+changed: one of the files' sizes and times, which is quick, and one of their content, for when that one differs.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from paceline.core.console import Progress, say, short_bytes
+from paceline.core.errors import UserError
+from paceline.core.files import read_json_lines, sha256_of
+from paceline.data.images.decode import Pixels, Unreadable, decode, pillow
+from paceline.data.images.listing import Found, Listing
+from paceline.data.images.options import ImageOptions
+from paceline.data.images.store import COPIES, FILES, INDEX, NAMES, PIXELS, RECORD, SKIPPED, row_bytes, row_check
+from paceline.data.prepared import in_parallel, preparing, write_manifest
+
+_AT_ONCE = 8  # images in one piece of work
+_SAVE_SECONDS = 20
+_SHARE_OF_FREE_DISK = 0.8  # checkpoints need the rest
+_NAMED = 10
+
+
+def prepare_images(
+    sources: Sequence[str], out: Path, options: ImageOptions, *, overwrite: bool = False
+) -> dict[str, Any]:
+    """Fill `out`, or go on filling it, or find it full. Returns its manifest."""
+    pillow()
+    listing = Listing(sources)
+    wanted = {"shape": list(options.stored_shape), "limit": options.limit, "listing": listing.digest}
+
+    def difference(manifest: dict[str, Any]) -> str | None:
+        if manifest["shape"] != wanted["shape"]:
+            return "the stored size was {}x{}, is now {}x{}".format(*manifest["shape"], *wanted["shape"])
+        if manifest["limit"] != options.limit:
+            return f"--limit was {manifest['limit']}, is now {options.limit}"
+        if options.cache == ("off" if manifest["cached"] else "on"):
+            return f"--cache is now {options.cache}"
+        if manifest["listing"] != listing.digest and not _has_same_content(listing, manifest):
+            return "images have been added, removed or changed"
+        return None
+
+    with preparing(out, "images", difference, ours=NAMES, overwrite=overwrite) as manifest:
+        if manifest and "fingerprint" in manifest and (manifest["cached"] or manifest["listing"] == listing.digest):
+            if manifest["listing"] != listing.digest:  # moved, copied or touched
+                write_manifest(out, manifest := manifest | wanted)
+        else:
+            total = min(listing.count(options.limit), options.limit or 2**63)
+            if not manifest or "fingerprint" in manifest or not _is_intact(out, manifest):
+                manifest = _begin(out, wanted, total, options)
+            manifest = _fill(out, manifest, listing, total, options)
+    report_skipped(out, manifest)
+    if not manifest["images"]:
+        raise UserError(f"None of the images in {', '.join(sources)} can be read. Check them, or give other data.")
+    return manifest
+
+
+def report_skipped(folder: Path, manifest: dict[str, Any]) -> None:
+    for row in itertools.islice(read_json_lines(folder / SKIPPED), _NAMED):
+        say(f"Skipped {row['image']}: {row['reason']}.")
+    if count := manifest["skipped"]:
+        say(f"Note: {count:,} of {manifest['seen']:,} images can't be used. {folder / SKIPPED} lists them.")
+
+
+def _has_same_content(listing: Listing, manifest: dict[str, Any]) -> bool:
+    if "fingerprint" not in manifest:
+        return False
+    digest = hashlib.sha256()
+    for found in itertools.islice(listing, manifest["seen"] if manifest["images"] == manifest["limit"] else None):
+        digest.update(found.identity())
+    return digest.hexdigest() == manifest["fingerprint"]
+
+
+def _is_intact(out: Path, manifest: dict[str, Any]) -> bool:
+    return all(
+        (out / name).is_file() and (out / name).stat().st_size >= size for name, size in manifest["bytes"].items()
+    )
+
+
+def _begin(out: Path, wanted: dict[str, Any], total: int, options: ImageOptions) -> dict[str, Any]:
+    progress = {"seen": 0, "images": 0, "skipped": 0, "folders": [], "bytes": dict.fromkeys(NAMES, 0)}
+    for name in NAMES:
+        (out / name).unlink(missing_ok=True)
+    need, free = total * row_bytes(options.stored_shape), shutil.disk_usage(out).free
+    size = "{:,} images at {}x{} take {} as pixels".format(total, *options.stored_shape, short_bytes(need))
+    size += f", and {out} has {short_bytes(free)} free."
+    if options.cache == "on" and need > free:
+        raise UserError(f"{size} Make room, use another disk, or give --cache off.")
+    cached = options.cache == "on" or (options.cache == "auto" and need <= _SHARE_OF_FREE_DISK * free)
+    say(f"{size} " + ("Decoding them once." if cached else "They will be decoded at each use, which is slower."))
+    write_manifest(out, manifest := {"kind": "images", **wanted, "cached": cached, **progress})
+    return manifest
+
+
+def _fill(out: Path, manifest: dict[str, Any], listing: Listing, total: int, options: ImageOptions) -> dict[str, Any]:
+    digest, remaining = hashlib.sha256(), iter(listing)
+    for found in itertools.islice(remaining, manifest["seen"]):  # what an interrupted job has done
+        digest.update(found.identity())
+    with ExitStack() as stack, Progress("Decoding", total, manifest["images"]) as progress:
+        writer = _Writer(out, manifest, {name: stack.enter_context((out / name).open("ab")) for name in NAMES})
+        saved_at = time.monotonic()
+        for found, pixels in _decoded(remaining, options.stored_shape):
+            if manifest["images"] == options.limit:
+                break
+            digest.update(found.identity())
+            writer.add(found, pixels)
+            if manifest["seen"] % 64 == 0:
+                progress.update(manifest["images"], f"{manifest['images']:,} of {total:,} images")
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
+                writer.save()
+                saved_at = time.monotonic()
+        writer.save()
+    write_manifest(
+        out, manifest := manifest | {"index_sha256": sha256_of(out / INDEX), "fingerprint": digest.hexdigest()}
+    )
+    return manifest
+
+
+def _decoded(images: Iterator[Found], shape: tuple[int, int]) -> Iterable[tuple[Found, Pixels | str]]:
+    """Each image with its pixels, or with the reason why it has none."""
+
+    def attempt(found: Found) -> tuple[Found, Pixels | str]:
+        try:
+            return found, found.entry.fault or decode(found.entry.content, shape)
+        except Unreadable as reason:
+            return found, str(reason)
+
+    pieces = iter(lambda: list(itertools.islice(images, _AT_ONCE)), [])
+    return itertools.chain.from_iterable(in_parallel(lambda piece: list(map(attempt, piece)), pieces))
+
+
+class _Writer:
+    """Appends to the files, and keeps the manifest's counts in step with them."""
+
+    def __init__(self, out: Path, manifest: dict[str, Any], files: dict[str, BinaryIO]) -> None:
+        self._out, self._manifest, self._files = out, manifest, files
+        self._folders = {tuple(folder): number for number, folder in enumerate(manifest["folders"])}
+        self._last_file = "", 0
+        for name, file in files.items():
+            file.truncate(manifest["bytes"][name])
+            file.seek(0, os.SEEK_END)
+
+    def add(self, found: Found, pixels: Pixels | str) -> None:
+        self._manifest["seen"] += 1
+        if isinstance(pixels, str):
+            self._manifest["skipped"] += 1
+            self._append(SKIPPED, _line({"image": str(found), "reason": pixels}))
+            return
+        self._manifest["images"] += 1
+        folder = self._folders.setdefault(found.folder, len(self._folders))
+        rest = self._cache(pixels) if self._manifest["cached"] else self._locate(found)
+        self._append(INDEX, np.array((folder, *rest), RECORD).tobytes())
+
+    def _cache(self, pixels: Pixels) -> tuple[int, ...]:
+        row = pixels.tobytes().ljust(row_bytes(self._manifest["shape"]), b"\0")
+        self._append(PIXELS, row)
+        return row_check(np.frombuffer(row, np.uint8)), 0, 0, 0
+
+    def _locate(self, found: Found) -> tuple[int, ...]:
+        path, place, content = str(found.container.path), found.entry.place, found.entry.content
+        if not found.container.seekable:  # a compressed tar can be read only from its start
+            path, place = COPIES, self._append(COPIES, content)
+        if self._last_file[0] != path:
+            self._last_file = path, self._append(FILES, _line(path))
+        return zlib.crc32(content), self._last_file[1], place, len(content)
+
+    def _append(self, name: str, content: bytes) -> int:
+        at = self._manifest["bytes"][name]
+        self._manifest["bytes"][name] += self._files[name].write(content)
+        return at
+
+    def save(self) -> None:
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+        self._manifest["folders"] = list(map(list, self._folders))
+        write_manifest(self._out, self._manifest)
+
+
+def _line(value: Any) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -1,0 +1,111 @@
+"""Prepared images on the disk, and reading them back. docs/formats.md has the layout."""
+
+import functools
+import json
+import mmap
+import os
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.core.errors import UserError
+from paceline.core.files import sha256_of
+from paceline.data.images.containers import Container, container_for
+from paceline.data.images.decode import Pixels, decode, refit
+from paceline.data.prepared import finished_manifest
+
+PIXELS, INDEX, FILES, COPIES, SKIPPED = NAMES = (
+    "pixels.bin",
+    "index.bin",
+    "files.jsonl",
+    "copies.bin",
+    "skipped.jsonl",
+)
+# `check` is of the pixels where they are cached, and else of the file that `file`, `place` and `size` lead to.
+RECORD = np.dtype([("folder", "<u8"), ("check", "<u8"), ("file", "<u8"), ("place", "<u8"), ("size", "<u8")])
+
+
+def row_bytes(shape: tuple[int, int]) -> int:
+    """What an image takes in the cache: whole 64-bit words."""
+    return -(-3 * shape[0] * shape[1] // 8) * 8
+
+
+def row_check(row: Pixels) -> Any:
+    """The sum of the words. It notices any one damaged word, and unlike a CRC it costs less than the copy does."""
+    return row.view("<u8").sum(axis=-1, dtype=np.uint64)
+
+
+class Store:
+    """Gives images of `shape`, which by default is the one that they are `held` in."""
+
+    def __init__(self, folder: Path, shape: tuple[int, int] | None = None) -> None:
+        self.folder, self.manifest = folder, finished_manifest(folder, "images")
+        self.held: tuple[int, int] = tuple(self.manifest["shape"])
+        self.shape = shape or self.held
+        for name, size in self.manifest["bytes"].items():
+            if size and (not (folder / name).is_file() or (folder / name).stat().st_size != size):
+                raise self._damaged(name)
+        if sha256_of(folder / INDEX) != self.manifest["index_sha256"]:
+            raise self._damaged(INDEX)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder, self.shape)  # a spawned worker maps the files itself
+
+    @functools.cached_property
+    def index(self) -> NDArray[Any]:
+        return np.frombuffer(self._mapped(INDEX), RECORD)
+
+    @functools.cached_property
+    def _rows(self) -> Pixels:
+        return np.frombuffer(self._mapped(PIXELS), np.uint8).reshape(-1, row_bytes(self.held))
+
+    def _mapped(self, name: str) -> mmap.mmap:
+        with (self.folder / name).open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def image(self, number: int) -> Pixels:
+        """(height, width, 3). It may be a view of the cache."""
+        pixels = self._held(number)
+        return pixels if self.shape == self.held else refit(pixels, self.shape)
+
+    def _held(self, number: int) -> Pixels:
+        record = self.index[number]
+        if not self.manifest["cached"]:
+            return decode(self._content(record), self.held)
+        if row_check(row := self._rows[number]) != record["check"]:
+            raise self._damaged(PIXELS)
+        return row[: 3 * self.held[0] * self.held[1]].reshape(*self.held, 3)
+
+    def _content(self, record: Any) -> bytes:
+        container = self._containers(os.getpid(), int(record["file"]))
+        try:
+            content = container.read(int(record["place"]), int(record["size"]))
+        except Exception:  # however a changed archive shows it
+            content = b""
+        if zlib.crc32(content) != record["check"]:
+            raise UserError(
+                f"{container.path} has changed or gone since {self.folder} was prepared without a cache."
+                " Restore it, or prepare the data again."
+            )
+        return content
+
+    @functools.cached_property
+    def _containers(self) -> Callable[[int, int], Container]:
+        @functools.lru_cache(maxsize=64)
+        def opened(process: int, at: int) -> Container:  # forked workers can't share an open file's position
+            with (self.folder / FILES).open("rb") as file:
+                file.seek(at)
+                try:
+                    path = self.folder / json.loads(file.readline())
+                except (ValueError, TypeError):
+                    raise self._damaged(FILES) from None
+            return container_for(path) or Container(path)
+
+        return opened
+
+    def _damaged(self, name: str) -> UserError:
+        return UserError(f"{self.folder / name} is damaged. Delete {self.folder} and prepare the data again.")

@@ -1,0 +1,26 @@
+"""A recipe's pictures. Only the model's own work happens on the training thread: the journal draws and writes."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from paceline.core.errors import UserError
+from paceline.engine.journal import Journal
+from paceline.engine.objective import Objective
+from paceline.engine.readings import HostCopy
+from paceline.engine.seeding import key_for, seed_all
+
+
+def preview(objective: Objective, journal: Journal, step: int) -> None:
+    recipe = objective.recipe
+    seed_all(key_for(recipe.config.seed, "preview"), objective.device)
+    with objective.evaluating(), objective.autocast():
+        pictures = recipe.preview(objective.model)
+    for name, images in pictures.items() if isinstance(pictures, Mapping) else [("", None)]:
+        if not (isinstance(images, Tensor) and 3 <= images.dim() <= 5 and images.size(-3) in (1, 3) and images.numel()):
+            raise UserError(
+                f"{type(recipe).__name__}.preview() must return a dict of tensors, each ending in the axes"
+                f" (1 or 3 channels, height, width){f', but {name} is not one' * bool(name)}. Change it, and resume."
+            )
+        journal.draw(step, str(name), HostCopy(images if images.dtype == torch.uint8 else images.float()).array)

@@ -1,0 +1,48 @@
+"""How far drawn images are from real ones, on DINOv2's features.
+
+The formulas are those of FID and KID, but the features aren't Inception's, so the numbers can't be compared with those.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from paceline.recipes.images.pixels import IMAGENET, Scale
+from paceline.recipes.pretrained import load_pretrained, transformers
+
+_SIDE = 224
+_ROWS_AT_ONCE = 1024
+
+
+class Features:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._model = load_pretrained(transformers().AutoModel, name, "--feature-model").to(device).eval()
+        self._scale = Scale(*IMAGENET)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """The class token of each image, from uint8 pixels as (batch, height, width, 3)."""
+        images = self._scale.images({"pixels": pixels}, (_SIDE, _SIDE))
+        images = F.interpolate(images, (_SIDE, _SIDE), mode="bicubic", antialias=max(images.shape[2:]) > _SIDE)
+        return self._model(pixel_values=images).last_hidden_state[:, 0].cpu().double()
+
+
+def frechet_distance(first: Tensor, second: Tensor) -> float:
+    """Between the Gaussians that fit two sets of features. It is biased upwards, the more so the fewer there are."""
+    ours, theirs = first.T.cov(), second.T.cov()
+    values, vectors = torch.linalg.eigh(ours)
+    root = vectors * values.clamp_min(0).sqrt()
+    shared = torch.linalg.eigvalsh(root.T @ theirs @ root).clamp_min(0).sqrt().sum()
+    return float((first.mean(0) - second.mean(0)).square().sum() + ours.trace() + theirs.trace() - 2 * shared)
+
+
+def kernel_distance(first: Tensor, second: Tensor) -> float:
+    """The unbiased estimate of the squared maximum mean discrepancy, with the kernel (x.y / size + 1)^3."""
+    size = first.size(1)
+
+    def mean(left: Tensor, right: Tensor) -> float:
+        total = sum(float(((rows @ right.T / size + 1) ** 3).sum()) for rows in left.split(_ROWS_AT_ONCE))
+        if left is not right:
+            return total / (len(left) * len(right))
+        return (total - float(((left.square().mean(1) + 1) ** 3).sum())) / (len(left) * (len(left) - 1))
+
+    return mean(first, first) + mean(second, second) - 2 * mean(first, second)

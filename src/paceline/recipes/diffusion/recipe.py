@@ -1,0 +1,170 @@
+"""The `diffusion` recipe: a U-Net learns to take noise out of images."""
+
+import functools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.values import suggestion
+from paceline.data.images.dataset import Images, uniform
+from paceline.data.order import Words
+from paceline.recipes.diffusion.config import Denoising, DiffusionConfig, DiffusionEvaluation, DiffusionSampling
+from paceline.recipes.diffusion.distances import Features, frechet_distance, kernel_distance
+from paceline.recipes.diffusion.huggingface import export_pipeline
+from paceline.recipes.diffusion.process import Process
+from paceline.recipes.diffusion.unet import UNet
+from paceline.recipes.images.pixels import Scale
+from paceline.recipes.images.recipe import ImageRecipe, in_pieces, output_paths, spread, write_picture
+
+_NOISING = 2  # keeps these draws apart from the crop's
+_DDIM_STEPS, _PREVIEW_STEPS, _PREVIEW_IMAGES = 50, 20, 16
+_STRIP_ROWS, _STRIP_COLUMNS, _MOST_IN_GRID = 8, 9, 256
+_AT_ONCE = 32
+
+
+class NoisyImages(Images):
+    """Adds each sample's timestep and noise, and drops some labels."""
+
+    options: DiffusionConfig
+
+    @functools.cached_property
+    def _process(self) -> Process:
+        return process_of(self.options)
+
+    def fetch_batch(self, indices: NDArray[np.int64], keys: Words) -> dict[str, Any]:
+        batch, draws = super().fetch_batch(indices, keys), uniform(keys, _NOISING, 2)
+        timesteps = (draws[:, 0] * self.options.timesteps).astype(np.int64)
+        if self.augmented:
+            batch["labels"][draws[:, 1] < self.options.label_dropout] = -1
+        noise = _normal([np.random.default_rng(key) for key in keys.tolist()], self.options.shape)
+        return batch | {"timesteps": timesteps, "weights": self._process.weights(timesteps), "noise": noise}
+
+
+class Diffusion(ImageRecipe):
+    config: DiffusionConfig = DiffusionConfig()
+    dataset = NoisyImages
+    scale = Scale((0.5,) * 3, (0.5,) * 3)
+
+    @functools.cached_property
+    def process(self) -> Process:
+        return process_of(self.config)
+
+    @property
+    def conditions(self) -> list[str]:
+        return self.classes if self.config.conditional else []
+
+    def prepare_data(self, *, new_run: bool) -> None:
+        super().prepare_data(new_run=new_run)
+        if self.config.conditional and not self.classes:
+            raise UserError("--conditional needs classes. Put each one's images in a folder, or leave out the flag.")
+        if self.config.conditional and (unknown := (self.data("all").labels() < 0).sum()):
+            say(f"Note: {unknown:,} images are in none of the model's classes, so they count as having no class.")
+
+    def model(self) -> UNet:
+        return UNet(self.config, len(self.conditions))
+
+    def loss(self, model: UNet, batch: dict[str, Tensor]) -> Tensor:
+        images = self.scale.images(batch, self.config.shape)
+        noisy, target = self.process.noised(images, batch["noise"], batch["weights"])
+        output = model(noisy, batch["timesteps"], batch["labels"]).float()
+        return F.mse_loss(output, target) if self.config.loss == "l2" else F.l1_loss(output, target)
+
+    def preview(self, model: UNet) -> dict[str, Tensor]:
+        options = Denoising(steps=min(_PREVIEW_STEPS, self.config.timesteps))
+        return {"samples": self._final(model, range(_PREVIEW_IMAGES), options)}
+
+    def sample(self, model: UNet, options: DiffusionSampling) -> None:
+        folder, grid = output_paths(options.out)
+        label, drawn = self._label(options.prompt), []
+        shown = set(np.linspace(0, self._steps(options), _STRIP_COLUMNS).round().tolist())
+        for numbers in in_pieces("Sampling", range(options.count), _AT_ONCE):
+            chain = enumerate(self._draw(model, numbers, options, options.seed, label))
+            stages = self.scale.visible(torch.stack([x for step, x in chain if step in shown], dim=1)).cpu()
+            drawn += list(stages[: _MOST_IN_GRID - len(drawn), -1])
+            if folder:
+                for number, image in zip(numbers, stages[:, -1], strict=True):
+                    write_picture(folder / f"{number:05d}.png", image)
+                if numbers.start == 0:
+                    write_picture(folder / "strip.png", stages[:_STRIP_ROWS])
+        write_picture(grid, torch.stack(drawn))
+        print(folder or grid)
+
+    def assess(self, model: UNet, datasets: list[Images], options: DiffusionEvaluation) -> dict[str, float]:
+        if not options.distances:
+            return {}
+        (images,), device = datasets, model.conv_in.weight.device
+        if len(images) < 2:
+            raise UserError("--distances needs at least 2 real images. Give more with --data.")
+        features, chosen = Features(options.feature_model, device), spread(len(images), options.distances)
+        real = [
+            features(torch.from_numpy(images.centres(part)).to(device))
+            for part in in_pieces("Reading", chosen, _AT_ONCE)
+        ]
+        drawn = [
+            features((self._final(model, numbers, options) * 255).round().byte().permute(0, 2, 3, 1))
+            for numbers in in_pieces("Sampling", range(options.distances), _AT_ONCE)
+        ]
+        both = torch.cat(drawn), torch.cat(real)
+        distances = {
+            "dinov2_frechet_distance": frechet_distance(*both),
+            "dinov2_kernel_distance": kernel_distance(*both),
+        }
+        return distances | {"drawn_images": options.distances, "real_images": len(chosen)}
+
+    def export(self, model: UNet, folder: Path) -> None:
+        export_pipeline(self.config, self.conditions, folder)
+        if self.conditions:
+            say("Note: DDPMPipeline gives no class. Call its unet with class_labels, as listed in labels.json.")
+
+    def _label(self, name: str | None) -> int | None:
+        if name is not None and not self.conditions:
+            raise UserError("The model was trained without --conditional, so it takes no --prompt. Leave it out.")
+        if name is not None and name not in self.conditions:
+            raise UserError(f"There is no class {name}. {suggestion(name, self.conditions)}")
+        return None if name is None else self.conditions.index(name)
+
+    def _steps(self, options: Denoising) -> int:
+        most = self.config.timesteps
+        if (options.steps or 0) > most:
+            raise UserError(f"--steps is {options.steps}, but the model has {most} timesteps. Give at most that.")
+        return options.steps or (most if options.sampler == "ddpm" else min(_DDIM_STEPS, most))
+
+    def _final(self, model: UNet, numbers: range, options: Denoising) -> Tensor:
+        return self.scale.visible(deque(self._draw(model, numbers, options), maxlen=1).pop())
+
+    def _draw(
+        self, model: UNet, numbers: range, options: Denoising, seed: int = 0, label: int | None = None
+    ) -> Iterator[Tensor]:
+        """Every stage of these images. Each has its own noise, so it is the same however many are drawn with it."""
+        device = model.conv_in.weight.device
+        generators = [np.random.default_rng([number, seed]) for number in numbers]
+        turns = [number % max(len(self.conditions), 1) if label is None else label for number in numbers]
+        labels = torch.tensor(turns, device=device)
+
+        def predict(x: Tensor, timesteps: Tensor) -> Tensor:
+            if not self.conditions or options.guidance == 1 or not self.config.label_dropout:
+                return model(x, timesteps, labels)
+            return torch.lerp(model(x, timesteps), model(x, timesteps, labels), options.guidance)
+
+        def noise() -> Tensor:
+            return torch.from_numpy(_normal(generators, self.config.shape)).to(device)
+
+        eta = 1.0 if options.sampler == "ddpm" else options.eta
+        return self.process.denoise(predict, noise, self._steps(options), eta, options.variance == "large")
+
+
+def process_of(config: DiffusionConfig) -> Process:
+    return Process(config.noise_schedule, config.timesteps, config.prediction)
+
+
+def _normal(generators: Sequence[np.random.Generator], shape: tuple[int, int]) -> NDArray[np.float32]:
+    return np.stack([generator.standard_normal((3, *shape), np.float32) for generator in generators])

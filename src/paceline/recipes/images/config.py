@@ -1,0 +1,21 @@
+"""The flags that the image recipes share."""
+
+from dataclasses import dataclass
+
+from paceline.core.config import Config, Sampling
+from paceline.data.images.options import DrawOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageSampling(Sampling):
+    count: int = 16
+    """How many images."""
+    out: str | None = None
+    """The folder to write to, samples/ by default; or FILE.png for the grid alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig(DrawOptions, Config):
+    def __post_init__(self) -> None:
+        Config.__post_init__(self)
+        DrawOptions.__post_init__(self)

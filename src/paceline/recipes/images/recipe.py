@@ -1,0 +1,105 @@
+"""The base of the image recipes: `--data` may be raw or prepared, and the run keeps the names of the classes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from paceline.core.console import Progress, say
+from paceline.core.errors import UserError
+from paceline.core.files import read_record, write_json
+from paceline.core.pictures import as_png
+from paceline.core.recipe import Recipe
+from paceline.core.values import part_of
+from paceline.data.images.dataset import Images, classes_in, split_members
+from paceline.data.images.options import ImageOptions
+from paceline.data.images.prepare import prepare_images, report_skipped
+from paceline.data.images.store import Store
+from paceline.data.prepared import is_prepared
+from paceline.recipes.images.config import ImageConfig
+from paceline.recipes.prepared import prepare_for_run, prepared_folder
+
+CLASSES, _FORMAT = "classes.json", 1
+
+
+class ImageRecipe(Recipe):
+    config: ImageConfig
+    unit = "images"
+    dataset: type[Images] = Images
+
+    def prepare_data(self, *, new_run: bool) -> None:
+        if (data := self.config.data) is None:
+            raise UserError(
+                f"{type(self).__name__.lower()} needs images. Give --data a folder, a tar, zip or Parquet file,"
+                " or what `paceline prepare images` made."
+            )
+        options = part_of(self.config, ImageOptions)
+        prepare_for_run(self, lambda: prepare_images([data], self.data_cache, options, overwrite=new_run), new_run)
+        store = self.store()
+        if is_prepared(Path(data)):
+            report_skipped(store.folder, store.manifest)
+        if store.shape != store.held:
+            say(
+                "Note: the images were prepared at {}x{}, and are scaled to {}x{} at each use.".format(
+                    *store.held, *store.shape
+                )
+                + " Preparing them at that size would be quicker."
+            )
+        if not (self.assets / CLASSES).exists():  # a run from --init-from has inherited them
+            members = split_members(store, self.config)
+            write_json(self.assets / CLASSES, {"format": _FORMAT, "classes": classes_in(store, members["train"])})
+            if unused := len(members["all"]) - len(members["train"]) - len(members["valid"]):
+                say(f"Note: {unused:,} test images are left out. Score them with: paceline eval RUN --data THEIR_PATH")
+
+    def store(self) -> Store:
+        store, least, most = Store(prepared_folder(self)), self.config.shape, self.config.stored_shape
+        if any(np.less(store.held, least)):
+            raise UserError(
+                f"{store.folder} holds images of {store.held[0]}x{store.held[1]}, and the model takes"
+                f" {least[0]}x{least[1]}. Give the raw images as --data, or prepare them with that --image-size."
+            )
+        store.shape = most if any(np.greater(store.held, most)) else store.held
+        return store
+
+    @functools.cached_property
+    def classes(self) -> list[str]:
+        return read_record(self.assets / CLASSES, _FORMAT)["classes"]
+
+    def data(self, split: str) -> Images:
+        store = self.store()
+        members = split_members(store, self.config)[split]
+        return self.dataset(store, members, self.config, self.classes, augmented=split == "train")
+
+    def eval_data(self) -> list[Any]:
+        self.prepare_data(new_run=True)
+        return [self.data("all")]
+
+
+def spread(total: int, most: int) -> np.ndarray[Any, Any]:
+    """Evenly spaced indices, since images often come class by class."""
+    return np.arange(min(total, most)) * total // max(min(total, most), 1)
+
+
+def in_pieces(title: str, items: Sequence[Any] | np.ndarray[Any, Any], size: int) -> Iterator[Any]:
+    with Progress(title, len(items)) as progress:
+        for start in range(0, len(items), size):
+            progress.update(start, f"{start:,} of {len(items):,} images")
+            yield items[start : start + size]
+
+
+def write_picture(path: Path, images: Tensor) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(as_png(images.numpy(force=True)).content)
+
+
+def output_paths(out: str | None) -> tuple[Path | None, Path]:
+    """Where `sample` writes: a folder, unless only the grid is wanted, and the grid."""
+    path = Path(out or "samples").expanduser()
+    if path.suffix.lower() == ".png":
+        return None, path
+    if path.is_file() or path.suffix.lower() in (".jpg", ".jpeg", ".webp"):
+        raise UserError(f"--out is {path}, but must be a folder or FILE.png.")
+    return path, path / "grid.png"

@@ -1,0 +1,93 @@
+"""The masked autoencoder of He et al.: a ViT that sees some of an image's patches, and a small one that fills the rest.
+
+The tensors have the names of the original's checkpoints.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from paceline.recipes.attention import attention
+from paceline.recipes.mae.config import MaeConfig
+
+
+class MaskedAutoencoder(nn.Module):
+    def __init__(self, config: MaeConfig) -> None:
+        super().__init__()
+        self.config, self.grid = config, config.grid
+        width, narrow, pixels = config.width, config.decoder_width, 3 * config.patch**2
+        self.patch_embed = nn.ModuleDict({"proj": nn.Conv2d(3, width, config.patch, config.patch)})
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width))
+        self.pos_embed = nn.Parameter(positions(*self.grid, width), requires_grad=False)
+        self.blocks = nn.Sequential(*(Block(config, width, config.heads) for _ in range(config.layers)))
+        self.norm = nn.LayerNorm(width, config.norm_eps)
+        self.decoder_embed = nn.Linear(width, narrow)
+        self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, narrow))
+        self.decoder_pos_embed = nn.Parameter(positions(*self.grid, narrow), requires_grad=False)
+        self.decoder_blocks = nn.Sequential(
+            *(Block(config, narrow, config.decoder_heads) for _ in range(config.decoder_layers))
+        )
+        self.decoder_norm = nn.LayerNorm(narrow, config.norm_eps)
+        self.decoder_pred = nn.Linear(narrow, pixels)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+                nn.init.xavier_uniform_(layer.weight.view(len(layer.weight), -1))
+                nn.init.zeros_(layer.bias)
+
+    def forward(self, images: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction for the masked patches, and those patches. `order` lists the visible ones first."""
+        seen = self.config.visible
+        patches = _take(self.patches(images), order)
+        x = self.decoder_embed(self._encode(patches[:, :seen], self.pos_embed[0, order[:, :seen] + 1]))
+        # Attention doesn't depend on the order of the tokens, so they keep theirs and the positions follow.
+        x = torch.cat([x, self.mask_token.expand(len(x), order.size(1) - seen, -1)], dim=1)
+        x = self.decoder_blocks(x + self.decoder_pos_embed[0, F.pad(order + 1, (1, 0))])
+        return self.decoder_pred(self.decoder_norm(x[:, 1 + seen :])), patches[:, seen:]
+
+    def features(self, images: Tensor) -> Tensor:
+        """The mean of the encoder's outputs over all the patches, with none masked."""
+        return self._encode(self.patches(images), self.pos_embed[:, 1:])[:, 1:].mean(1)
+
+    def _encode(self, patches: Tensor, places: Tensor) -> Tensor:
+        project = self.patch_embed["proj"]  # as a matrix product, so that masked patches cost nothing
+        x = F.linear(patches, project.weight.permute(0, 2, 3, 1).flatten(1), project.bias) + places
+        first = (self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1)
+        return self.norm(self.blocks(torch.cat([first, x], dim=1)))
+
+    def patches(self, images: Tensor) -> Tensor:
+        """(batch, 3, height, width) as (batch, patches, pixels), each patch by row, column and channel."""
+        (rows, columns), size = self.grid, self.config.patch
+        return images.reshape(-1, 3, rows, size, columns, size).permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
+
+    def images(self, patches: Tensor) -> Tensor:
+        """The inverse of `patches`."""
+        (rows, columns), size = self.grid, self.config.patch
+        return patches.reshape(-1, rows, columns, size, size, 3).permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
+
+
+class Block(nn.Module):
+    def __init__(self, config: MaeConfig, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width, config.norm_eps), nn.LayerNorm(width, config.norm_eps)
+        self.attn = nn.ModuleDict({"qkv": nn.Linear(width, 3 * width), "proj": nn.Linear(width, width)})
+        hidden = round(config.mlp_ratio * width)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1)).unbind(2)
+        x = x + self.attn["proj"](attention(*(part.transpose(1, 2) for part in parts)))
+        return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
+
+
+def positions(rows: int, columns: int, width: int) -> Tensor:
+    """Fixed sines and cosines of each patch's column and then of its row, after zeros for the class token."""
+    rates = 10_000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    row, column = (
+        place.flatten()[:, None] * rates for place in torch.meshgrid(*map(torch.arange, (rows, columns)), indexing="ij")
+    )
+    return F.pad(torch.cat([column.sin(), column.cos(), row.sin(), row.cos()], dim=1), (0, 0, 1, 0)).float()[None]
+
+
+def _take(patches: Tensor, order: Tensor) -> Tensor:
+    return patches[torch.arange(len(order), device=order.device)[:, None], order]

@@ -1,0 +1,142 @@
+"""The `mae` recipe: a ViT learns to fill in the masked patches of images."""
+
+import copy
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.values import updated
+from paceline.data.images.dataset import Images, uniform
+from paceline.data.order import Words
+from paceline.data.plan import fixed
+from paceline.recipes.images.pixels import IMAGENET, Scale, on_device
+from paceline.recipes.images.recipe import ImageRecipe, in_pieces, output_paths, spread, write_picture
+from paceline.recipes.mae.config import MaeConfig, MaeEvaluation, MaeSampling
+from paceline.recipes.mae.huggingface import export_vit_mae, load_vit_mae
+from paceline.recipes.mae.model import MaskedAutoencoder
+from paceline.recipes.mae.probe import probe_accuracies
+
+_MASKING = 2  # keeps these draws apart from the crop's
+_PREVIEW_IMAGES, _MOST_IN_GRID, _AT_ONCE = 8, 16, 64
+
+
+class MaskedImages(Images):
+    """Adds a random order of each sample's patches. The first of them are the visible ones."""
+
+    options: MaeConfig
+
+    def fetch_batch(self, indices: NDArray[np.int64], keys: Words) -> dict[str, Any]:
+        rows, columns = self.options.grid
+        return super().fetch_batch(indices, keys) | {"order": uniform(keys, _MASKING, rows * columns).argsort(axis=1)}
+
+
+class Mae(ImageRecipe):
+    config: MaeConfig = MaeConfig()
+    dataset = MaskedImages
+    scale = Scale(*IMAGENET)
+
+    def model(self) -> MaskedAutoencoder:
+        return MaskedAutoencoder(self.config)
+
+    def loss(self, model: MaskedAutoencoder, batch: dict[str, Tensor]) -> Tensor:
+        prediction, target = model(self.scale.images(batch, self.config.shape), batch["order"])
+        mean, deviation = self._statistics(target)
+        return F.mse_loss(prediction.float(), (target - mean) / deviation)
+
+    def _statistics(self, patches: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        if not self.config.normalize_pixels:
+            return 0.0, 1.0
+        mean = patches.mean(2, keepdim=True)
+        variance = (patches - mean).square().sum(2, keepdim=True) / (patches.size(2) - 1)  # quicker than torch.var
+        return mean, (variance + 1e-6).sqrt()
+
+    def optimizer(self, model: MaskedAutoencoder) -> list[dict[str, Any]]:
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        muon, groups = self.config.optimizer == "muon", {}
+        for name, parameter in trained.items():
+            if parameter.dim() < 2:
+                group: dict[str, Any] = {"weight_decay": 0.0}
+            else:
+                group = {"muon": muon and "blocks" in name, "split": 3 if "qkv" in name else 1}
+            groups.setdefault(str(group), group | {"params": []})["params"].append(parameter)
+        return list(groups.values())
+
+    def blocks(self, model: MaskedAutoencoder) -> list[nn.Module]:
+        return [*model.blocks, *model.decoder_blocks]
+
+    def load_pretrained(self, model: MaskedAutoencoder, source: str) -> None:
+        load_vit_mae(model, source)
+
+    def export(self, model: MaskedAutoencoder, folder: Path) -> None:
+        export_vit_mae(model, folder)
+
+    @functools.cached_property
+    def _shown(self) -> Images:
+        return valid if len(valid := self.data("valid")) else self.data("all")
+
+    def preview(self, model: MaskedAutoencoder) -> dict[str, Tensor]:
+        rows = self._reconstructions(model, self._shown, spread(len(self._shown), _PREVIEW_IMAGES), seed=0)
+        return {"reconstructions": rows.transpose(0, 1)}
+
+    def sample(self, model: MaskedAutoencoder, options: MaeSampling) -> None:
+        folder, grid = output_paths(options.out)
+        with tempfile.TemporaryDirectory(prefix="paceline-") as scratch:
+            images, drawn = self._given(options.input, options.count, scratch) if options.input else self._shown, []
+            for part in in_pieces("Reconstructing", spread(len(images), options.count), _AT_ONCE):
+                for row in self._reconstructions(model, images, part, options.seed).cpu():
+                    if folder:
+                        write_picture(folder / f"{len(drawn):05d}.png", row[None])
+                    drawn.append(row if len(drawn) < _MOST_IN_GRID else None)
+        write_picture(grid, torch.stack(drawn[:_MOST_IN_GRID], dim=1))
+        print(folder or grid)
+
+    def _given(self, data: str, count: int, scratch: str) -> Images:
+        other = copy.copy(self)
+        other.config, other.data_cache = updated(self.config, {"data": data, "limit": count}), Path(scratch)
+        return other.eval_data()[0]
+
+    def _reconstructions(
+        self, model: MaskedAutoencoder, images: Images, indices: NDArray[np.int64], seed: int
+    ) -> Tensor:
+        """For each image: itself, what the encoder sees of it, and that with the model's patches filled in."""
+        batch = on_device(images.fetch_batch(*fixed(seed, indices)), model.cls_token.device)
+        original = self.scale.images(batch, self.config.shape)
+        prediction, target = model(original, batch["order"])
+        mean, deviation = self._statistics(target)  # the model predicts neither, so they are the original's
+        masked = batch["order"][:, self.config.visible :, None].expand_as(target)
+        fillings = torch.zeros_like(target), prediction * deviation + mean
+        filled = (model.images(model.patches(original).scatter(1, masked, filling)) for filling in fillings)
+        return self.scale.visible(torch.stack([original, *filled], dim=1))
+
+    def assess(self, model: MaskedAutoencoder, datasets: list[Images], options: MaeEvaluation) -> dict[str, float]:
+        (scored,) = datasets
+        if not options.probe_images or not self.classes:
+            return {}
+        try:
+            train = self.data("train")
+        except UserError as error:
+            say(f"Note: the probes need the training images, so there are none. {error}")
+            return {}
+        labelled = [np.flatnonzero(images.labels() >= 0) for images in (train, scored)]
+        if not all(map(len, labelled)):
+            say(f"Note: no image is in one of the run's classes, such as {self.classes[0]}, so there are no probes.")
+            return {}
+        fitted = labelled[0][spread(len(labelled[0]), options.probe_images)]
+        scores = probe_accuracies(*self._features(model, train, fitted), *self._features(model, scored, labelled[1]))
+        return scores | {"probe_fitted_on": len(fitted), "probe_scored_on": len(labelled[1])}
+
+    def _features(self, model: MaskedAutoencoder, images: Images, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        device, features = model.cls_token.device, []
+        for part in in_pieces("Encoding", indices, _AT_ONCE):
+            batch = on_device({"pixels": images.centres(part)}, device)
+            features.append(model.features(self.scale.images(batch, self.config.shape)))
+        return torch.cat(features), torch.as_tensor(images.labels(indices), device=device)

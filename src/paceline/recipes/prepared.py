@@ -1,0 +1,34 @@
+"""What the recipes whose `--data` may be raw or prepared share."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.recipe import Recipe
+from paceline.data.prepared import Changed, is_prepared
+from paceline.data.sources import Missing
+
+
+def prepare_for_run(recipe: Recipe, prepare: Callable[[], object], new_run: bool) -> None:
+    """Call `prepare`, which fills `recipe.data_cache`, unless the data is prepared already."""
+    if is_prepared(Path(recipe.config.data or "")):
+        return
+    try:
+        prepare()
+    except Changed as change:
+        raise UserError(
+            f"The data has changed since this run began: {change.difference}. Restore it, or start a new run"
+            " from these weights with --init-from and another --out."
+        ) from None
+    except Missing:
+        if new_run or not is_prepared(recipe.data_cache):
+            raise
+        say(f"{recipe.config.data} is gone, so the run goes on with what it prepared of it.")
+
+
+def prepared_folder(recipe: Recipe) -> Path:
+    given = Path(recipe.config.data or "")
+    if not is_prepared(given) and not is_prepared(recipe.data_cache):
+        raise UserError(f"The run's data is no longer at {given}. Say where it is with --data.")
+    return given if is_prepared(given) else recipe.data_cache

@@ -1,0 +1,58 @@
+"""Pretrained models in Hugging Face's layout: through transformers, or as bare weights."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from paceline.core.errors import UserError, require
+from paceline.core.hub import model_file
+
+
+def transformers() -> Any:
+    library = require("transformers", "Using a pretrained model")
+    library.logging.disable_progress_bar()
+    # peft imports bitsandbytes, which warns on some CPUs that it lacks an inference kernel that we don't use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    return library
+
+
+def load_pretrained(kind: Any, name: str, flag: str, **options: Any) -> Any:
+    """`flag` is the one that named the model."""
+    try:
+        return kind.from_pretrained(name, **options)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UserError(f"Can't load {flag} {name}: {reason} Give such a model's name or folder.") from None
+
+
+def stored_tensors(source: str) -> Iterator[tuple[str, Tensor]]:
+    for file in _weight_files(source):
+        try:
+            weights = safe_open(file, "pt")
+        except SafetensorError as error:
+            raise UserError(f"{file} is damaged ({error}). Download it again.") from None
+        for name in weights.keys():  # noqa: SIM118
+            yield name, weights.get_tensor(name)
+
+
+def _weight_files(source: str) -> list[Path]:
+    if whole := model_file(source, "model.safetensors"):
+        return [whole]
+    if index := model_file(source, "model.safetensors.index.json"):
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        return [file for name in names if (file := model_file(source, name))]
+    raise UserError(f"{source} has no model.safetensors. Load it with transformers and call save_pretrained().")
+
+
+def copy_weight(parameter: Tensor, tensor: Tensor, name: str, source: str) -> None:
+    if tensor.shape != parameter.shape:
+        raise UserError(
+            f"{name} is {list(tensor.shape)} in {source} and {list(parameter.shape)} here."
+            " Leave out the flags that change the model's shape."
+        )
+    parameter.detach().copy_(tensor)
