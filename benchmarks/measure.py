@@ -14,10 +14,10 @@ PACELINE = [sys.executable, "-m", "paceline"]
 class Measured(NamedTuple):
     seconds: float
     peak_mb: float
-    result: Any  # what it printed, as JSON
+    result: Any  # what it printed, parsed
 
 
-def measure(command, **environment) -> Measured:
+def measure(command, parse=json.loads, **environment) -> Measured:
     """A child's peak memory starts at its parent's, so keep the calling process small."""
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         began = time.perf_counter()
@@ -28,4 +28,5 @@ def measure(command, **environment) -> Measured:
         errors.seek(0)
         if status:
             sys.exit(f"{command} failed:\n{errors.read().decode()}")
-        return Measured(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6, json.load(output))
+        peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        return Measured(seconds, peak_mb, parse(output.read()))

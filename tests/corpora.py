@@ -62,3 +62,17 @@ def write_sign_llava(folder="llava"):
                             file[f"{video}/{name}"] = clip_frames(generator, number % 2, width).astype(np.float16)
         Path(folder, f"annotation.{split}.json").write_text(json.dumps(videos))
     return folder
+
+
+def write_images(folder="images", each=20, size=(28, 24)):
+    """A folder for each class, of noisy images in that colour."""
+    from PIL import Image
+
+    generator = np.random.default_rng(0)
+    for channel, name in enumerate(["red", "green", "blue"]):
+        Path(folder, name).mkdir(parents=True)
+        for number in range(each):
+            pixels = generator.integers(0, 100, (size[1], size[0], 3), np.uint8)
+            pixels[..., channel] += 150
+            Image.fromarray(pixels).save(Path(folder, name, f"{number:03d}.png"))
+    return folder

@@ -137,3 +137,8 @@ class FailsOnOneRank(Plain):
         if os.environ.get("TOY_FAULT") and torch.distributed.get_rank() == 1:
             raise ZeroDivisionError("only on rank 1")
         return super().loss(model, batch)
+
+
+class Drawing(Noisy):
+    def preview(self, model):
+        return {"a/noise": torch.rand_like(torch.empty(4, 3, 8, 8))}

@@ -1,7 +1,7 @@
 """The promises of the engine, kept by each built-in recipe."""
 
 import pytest
-from corpora import write_parallel, write_sign_llava
+from corpora import write_images, write_parallel, write_sign_llava
 from support import assert_same_run, cli, show, snapshot
 
 from paceline.recipes import BUILT_IN
@@ -18,6 +18,8 @@ def recipe(request, text):
             [],
             3,
         ),
+        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
+        "mae": lambda: (["--data", write_images()], [], 5),
     }[request.param]()
     return [request.param, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch
 
@@ -46,8 +48,8 @@ def test_it_passes_verify(recipe):
 def test_using_a_run_never_changes_it(recipe):
     summary = cli("train", *recipe[0], "--out", "run", "--json").json()
     before = snapshot("run")
-    assert cli("eval", "run", "--json").json() == summary["validations"][-1]
-    assert cli("sample", "run", *["--prompt", "the cat"] * (summary["recipe"] != "sign")).out
+    assert cli("eval", "run", "--json").json().items() >= summary["validations"][-1].items()
+    assert cli("sample", "run", *["--prompt", "the cat"] * (summary["recipe"] in ("gpt", "translate"))).out
     cli("export", "run", "exported")
-    assert any(path.name == "model.safetensors" for path in snapshot("exported"))
+    assert any(path.name.endswith("model.safetensors") for path in snapshot("exported"))
     assert snapshot("run") == before

@@ -1,4 +1,4 @@
-"""An attempt's logs: metrics, previews and TensorBoard on rank 0, and spans on every rank. Written off the training thread."""
+"""An attempt's logs: metrics, previews and TensorBoard on rank 0, and spans on every rank. A thread writes them."""
 
 import json
 import math

@@ -18,8 +18,8 @@ from typing import Any
 from paceline.core.errors import UserError, require
 from paceline.data.sources import inner_suffix, open_content, visible
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
-SUFFIXES += (".pbm", ".avif", ".jp2", ".heic", ".heif")
+SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+SUFFIXES += (".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif")
 _ROWS_AT_ONCE = 16
 
 
@@ -154,7 +154,7 @@ class Parquet(Container):
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         named = {key: kind["names"] for key, kind in features.items() if isinstance(kind, dict) and "names" in kind}
         column = next((name for name in ("label", "labels", *named) if name in schema.names), None)
-        names = dict(enumerate(named.get(column, [])))
+        names: dict[Any, str] = dict(enumerate(named.get(column, [])))
         batches = self._file.iter_batches(_ROWS_AT_ONCE, columns=[self._column, *filter(None, [column])])
         try:
             for place, row in enumerate(row for batch in batches for row in batch.to_pylist()):

@@ -39,7 +39,7 @@ def prepare_images(
     """Fill `out`, or go on filling it, or find it full. Returns its manifest."""
     pillow()
     listing = Listing(sources)
-    wanted = {"shape": list(options.stored_shape), "limit": options.limit, "listing": listing.digest}
+    wanted: dict[str, Any] = {"shape": list(options.stored_shape), "limit": options.limit, "listing": listing.digest}
 
     def difference(manifest: dict[str, Any]) -> str | None:
         if manifest["shape"] != wanted["shape"]:

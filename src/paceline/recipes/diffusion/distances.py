@@ -19,6 +19,7 @@ class Features:
         self._model = load_pretrained(transformers().AutoModel, name, "--feature-model").to(device).eval()
         self._scale = Scale(*IMAGENET)
 
+    @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
         """The class token of each image, from uint8 pixels as (batch, height, width, 3)."""
         images = self._scale.images({"pixels": pixels}, (_SIDE, _SIDE))

@@ -84,7 +84,8 @@ class Diffusion(ImageRecipe):
 
     def sample(self, model: UNet, options: DiffusionSampling) -> None:
         folder, grid = output_paths(options.out)
-        label, drawn = self._label(options.prompt), []
+        label = self._label(options.prompt)
+        drawn: list[Tensor] = []
         shown = set(np.linspace(0, self._steps(options), _STRIP_COLUMNS).round().tolist())
         for numbers in in_pieces("Sampling", range(options.count), _AT_ONCE):
             chain = enumerate(self._draw(model, numbers, options, options.seed, label))

@@ -3,6 +3,8 @@
 The tensors have the names of the original's checkpoints.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -49,7 +51,7 @@ class MaskedAutoencoder(nn.Module):
         return self._encode(self.patches(images), self.pos_embed[:, 1:])[:, 1:].mean(1)
 
     def _encode(self, patches: Tensor, places: Tensor) -> Tensor:
-        project = self.patch_embed["proj"]  # as a matrix product, so that masked patches cost nothing
+        project: Any = self.patch_embed["proj"]  # as a matrix product, so that masked patches cost nothing
         x = F.linear(patches, project.weight.permute(0, 2, 3, 1).flatten(1), project.bias) + places
         first = (self.cls_token + self.pos_embed[:, :1]).expand(len(x), -1, -1)
         return self.norm(self.blocks(torch.cat([first, x], dim=1)))

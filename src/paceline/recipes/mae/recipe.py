@@ -61,7 +61,8 @@ class Mae(ImageRecipe):
 
     def optimizer(self, model: MaskedAutoencoder) -> list[dict[str, Any]]:
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        muon, groups = self.config.optimizer == "muon", {}
+        muon = self.config.optimizer == "muon"
+        groups: dict[str, dict[str, Any]] = {}
         for name, parameter in trained.items():
             if parameter.dim() < 2:
                 group: dict[str, Any] = {"weight_decay": 0.0}
@@ -78,6 +79,8 @@ class Mae(ImageRecipe):
 
     def export(self, model: MaskedAutoencoder, folder: Path) -> None:
         export_vit_mae(model, folder)
+        if len(set(self.config.shape)) > 1:
+            say("Note: transformers' ViTMAE takes only square images, so it won't load this. --init-from does.")
 
     @functools.cached_property
     def _shown(self) -> Images:
@@ -89,8 +92,9 @@ class Mae(ImageRecipe):
 
     def sample(self, model: MaskedAutoencoder, options: MaeSampling) -> None:
         folder, grid = output_paths(options.out)
+        drawn: list[Any] = []
         with tempfile.TemporaryDirectory(prefix="paceline-") as scratch:
-            images, drawn = self._given(options.input, options.count, scratch) if options.input else self._shown, []
+            images = self._given(options.input, options.count, scratch) if options.input else self._shown
             for part in in_pieces("Reconstructing", spread(len(images), options.count), _AT_ONCE):
                 for row in self._reconstructions(model, images, part, options.seed).cpu():
                     if folder:
