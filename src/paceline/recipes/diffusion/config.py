@@ -68,7 +68,8 @@ class DiffusionConfig(ImageConfig):
         "tiny": {"image_size": 16, "widths": (8, 16), "blocks": 1, "attention": (), "timesteps": 50}
         | {"batch_size": 8, "steps": 20, "warmup": 2, "ema": 0.9},
         "small": {"image_size": 32, "widths": (32, 64, 64), "blocks": 1, "attention": (), "batch_size": 16}
-        | {"steps": 1000, "lr": 0.004, "warmup": 10, "ema": 0.0, "decay_share": 0.7},
+        | {"steps": 1000, "lr": 0.004, "warmup": 10, "ema": 0.0, "decay_share": 0.7, "momentum": 0.85}
+        | {"prediction": "noise"},
         "ddpm-cifar10": _DDPM
         | {"image_size": 32, "widths": (128, 256, 256, 256), "attention": (1,), "steps": 800_000, "micro_batch": 128},
         "ddpm-64": _DDPM

@@ -58,7 +58,7 @@ class MaeConfig(ImageConfig):
         | {"batch_size": 12, "steps": 30, "lr": 3e-3, "warmup": 2},
         "small": {"image_size": 32, "crop_room": 0, "crop_area": 0.6, "patch": 4, "width": 128, "layers": 4, "heads": 4}
         | {"decoder_width": 64, "decoder_layers": 1, "decoder_heads": 2}
-        | {"optimizer": "muon", "batch_size": 128, "steps": 1000, "lr": 5e-3, "warmup": 20},
+        | {"optimizer": "muon", "batch_size": 128, "steps": 2500, "lr": 5e-3, "warmup": 20},
         "vit-b": _vit(768, 12, 12, patch=16, micro_batch=128),
         "vit-l": _vit(1024, 24, 16, patch=16, micro_batch=64),
         "vit-h": _vit(1280, 32, 16, patch=14, micro_batch=32),
