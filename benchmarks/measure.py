@@ -6,9 +6,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 PACELINE = [sys.executable, "-m", "paceline"]
+
+
+def torchrun(ranks):
+    private = [sys.executable, Path(__file__).parent.parent / "tests" / "loopback.py"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*private, *launcher, f"--nproc-per-node={ranks}"]
 
 
 class Measured(NamedTuple):

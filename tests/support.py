@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -35,6 +36,14 @@ def toy(name):
 
 def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def torchrun(ranks=2):
+    private = [sys.executable, str(Path(__file__).with_name("loopback.py"))]
+    if subprocess.run([*private, "true"], capture_output=True).returncode:
+        pytest.skip("torchrun needs a network namespace to stay on loopback")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [*private, *launcher, f"--nproc-per-node={ranks}"]
 
 
 def cli(*arguments, status=0):
@@ -73,7 +82,8 @@ def background(*arguments):
     try:
         yield job
     finally:
-        job.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(job.pid, signal.SIGKILL)
         job.wait()
 
 

@@ -21,7 +21,12 @@ def test_help_show_and_prepare_import_neither_torch_nor_the_users_recipe(text):
         ["sample", "run", "-h"],
     ]
     commands += [["prepare", "text", "-h"], ["prepare", "parallel", "-h"]]
-    commands += [["show", "toy"], ["prepare", "text", "text.txt", "--out", "prepared"]]
+    commands += [
+        ["show", "toy"],
+        ["diagnose", "toy"],
+        ["report", "toy"],
+        ["prepare", "text", "text.txt", "--out", "prepared"],
+    ]
     script = f"""
 import contextlib, sys
 from paceline.cli.main import main
@@ -31,7 +36,7 @@ for command in {commands}:
 assert not {{"torch", "toys"}} & sys.modules.keys()
 """
     out = process("-c", script, launcher=[sys.executable]).out
-    assert out.count("usage: paceline") == len(commands) - 2
+    assert out.count("usage: paceline") == len(commands) - 4
     assert "--top-p" in out
 
 

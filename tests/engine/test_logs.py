@@ -22,7 +22,8 @@ def test_each_ranks_steps_are_split_into_spans_that_tile_the_run():
     result = cli("train", toy("Plain"), "--out", "run", "--procs", 2, "--pause", 0.01, "--json")
     assert result.json()["step"] == 12
     for rank in range(2):
-        header, *steps = map(json.loads, Path(f"run/attempts/001/events-{rank:05d}.jsonl").read_text().splitlines())
+        header, *lines = map(json.loads, Path(f"run/attempts/001/events-{rank:05d}.jsonl").read_text().splitlines())
+        steps = [line for line in lines if "step" in line]
         assert (header["format"], header["rank"]) == (1, rank)
         assert [step["step"] for step in steps] == list(range(1, 13))
         assert all(abs(a["start_us"] + a["took_us"] - b["start_us"]) <= 1 for a, b in pairwise(steps))

@@ -1,13 +1,12 @@
 """The engine against plain PyTorch loops and closed forms."""
 
 import math
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from support import assert_same_run, checkpoint, cli, process, show, toy, weights
+from support import assert_same_run, checkpoint, cli, process, show, torchrun, toy, weights
 from torch import nn
 from toys import Plain, Tokens, regression
 
@@ -62,8 +61,7 @@ def test_evaluation_counts_each_item_once_on_more_ranks_than_micro_batches():
 
 
 def test_torchrun_gives_the_same_bits_as_procs():
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    launcher = [*torchrun, "--local-addr=127.0.0.1", "-m", "paceline"]
+    launcher = [*torchrun(), "-m", "paceline"]
     assert process("train", toy("Noisy"), "--out=a", "--stop-at=5", "--json", launcher=launcher).json()["step"] == 5
     cli("resume", "a")
     cli("train", toy("Noisy"), "--out", "b", "--procs", 2)

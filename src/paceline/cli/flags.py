@@ -1,6 +1,7 @@
 """Dataclasses as flags, through tyro, keeping track of which ones the user gave."""
 
 import dataclasses
+import itertools
 import json
 import sys
 import tomllib
@@ -29,6 +30,17 @@ def leading(arguments: list[str], *names: str, usage: str) -> tuple[list[str], l
     if wants_help(arguments):
         return [], ["--help"]
     raise UserError(f"{' and '.join(names)} must come first: paceline {usage} [flags]")
+
+
+def sources_among(arguments: list[str], settings: Any) -> tuple[list[str], list[str]]:
+    """The words that are neither flags nor their values, wherever they stand; and the rest."""
+    switches = [flag(name) for name, kind in field_types(type(settings)).items() if kind is bool]
+    sources: list[str] = []
+    others: list[str] = []
+    for previous, word in itertools.pairwise(["", *arguments]):
+        is_value = previous.startswith("--") and "=" not in previous and previous not in switches
+        (others if is_value or word.startswith("-") else sources).append(word)
+    return sources, others
 
 
 def parse(arguments: list[str], usage: str, about: str, **groups: Any) -> dict[str, dict[str, Any]]:

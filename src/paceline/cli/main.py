@@ -21,6 +21,9 @@ COMMANDS = {
     "export": ("using", "RUN DEST", "write the weights for use elsewhere"),
     "prepare": ("preparing", "KIND SOURCE...", "tokenise text or parallel text, or decode images, ahead of training"),
     "verify": ("training", "RECIPE", "check that the gradient doesn't depend on how a batch is split"),
+    "watch": ("diagnosing", "-- COMMAND...", "record where an unmodified script's time goes"),
+    "diagnose": ("diagnosing", "RUN", "say why a run is slow or stuck: the rank, the line and the gain"),
+    "report": ("diagnosing", "RUN [RUN]", "write one HTML page about a run, or compare two"),
 }
 # What the system refuses, as an exit status and a remedy.
 _REMEDIES = {

@@ -1,15 +1,13 @@
 """`prepare`."""
 
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from paceline.cli.flags import leading, parse, print_json
-from paceline.core.config import flag
+from paceline.cli.flags import leading, parse, print_json, sources_among
 from paceline.core.console import short_bytes
 from paceline.core.errors import UserError
-from paceline.core.values import field_types, suggestion, updated
+from paceline.core.values import suggestion, updated
 from paceline.data.images.options import DrawOptions, ImageOptions
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.text.options import TextOptions
@@ -90,7 +88,7 @@ _KINDS = {"text": _text, "parallel": _parallel, "images": _images}
 
 def _parse(kind: str, about: str, arguments: list[str], flags: Any, options: Any) -> tuple[list[str], Path, Any, Any]:
     usage = f"prepare {kind} SOURCE... --out DIR"
-    sources, others = _sources(arguments, flags)
+    sources, others = sources_among(arguments, flags)
     given = parse(others, usage, about, output=flags, data=options)
     if not sources or "out" not in given["output"]:
         raise UserError(f"Say what to read and where to write: paceline {usage}")
@@ -105,14 +103,3 @@ def _report(flags: Preparing, manifest: dict[str, Any], counts: dict[str, int], 
         print_json(counts | more | {"problems": manifest["problems"]})
     else:
         print(f"{flags.out}: {text} from {files:,} file{'s' * (files > 1)}, with a vocabulary of {vocabulary:,}")
-
-
-def _sources(arguments: list[str], flags: Preparing) -> tuple[list[str], list[str]]:
-    """The words that are neither flags nor their values, wherever they stand; and the rest."""
-    switches = [flag(name) for name, kind in field_types(type(flags)).items() if kind is bool]
-    sources: list[str] = []
-    others: list[str] = []
-    for previous, word in itertools.pairwise(["", *arguments]):
-        is_value = previous.startswith("--") and "=" not in previous and previous not in switches
-        (others if is_value or word.startswith("-") else sources).append(word)
-    return sources, others

@@ -23,6 +23,7 @@ class Run:
         self.data = self.path / "data"
         self.checkpoints = self.path / "checkpoints"
         self.previews = self.path / "previews"
+        self.watch_file, self.hook = self.path / "watch.json", self.path / "hook"  # in a watched run
 
     def __str__(self) -> str:
         return self.name
@@ -30,7 +31,12 @@ class Run:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def is_watched(self) -> bool:
+        return self.watch_file.is_file()
+
     def record(self) -> dict[str, Any]:
+        if self.is_watched():
+            raise UserError(f"{self} is the recording of a watched script. Use paceline diagnose or report on it.")
         if not self.exists():
             raise UserError(f"{self} is not a paceline run: it has no run.json. Give the --out of a train command.")
         return read_record(self.path / "run.json", FORMAT)
@@ -88,9 +94,6 @@ class Attempt:
         self.path = path
         self.file = path / "attempt.json"
         self.metrics = path / "metrics.jsonl"
-
-    def events(self, rank: int) -> Path:
-        return self.path / f"events-{rank:05d}.jsonl"
 
     def record(self) -> dict[str, Any]:
         return read_record(self.file, FORMAT)

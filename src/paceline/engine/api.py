@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -57,7 +58,8 @@ def on_ranks(job: Callable[[Place], T], procs: int) -> T:
 def _train_rank(request: Request, load: Load, place: Place) -> None:
     from paceline.engine.process import import_torch
 
+    began = time.time()
     import_torch()
     from paceline.engine.attempt import run_attempt
 
-    run_attempt(request, load(), place)
+    run_attempt(request, load(), place, began)

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ from paceline.core.run import Attempt, Run
 from paceline.core.source import defaults_of
 from paceline.core.summary import best_validation, history
 from paceline.core.values import plain, updated
+from paceline.diagnose.alarm import Alarm
+from paceline.diagnose.hangs import PROMPT
+from paceline.diagnose.run import say_verdict
 from paceline.engine import opening
 from paceline.engine.checkpoint.saver import Saver, tidy
 from paceline.engine.checkpoint.state import restore
@@ -39,10 +43,11 @@ from paceline.engine.supported import warn_of_unused_flags
 from paceline.engine.tasks import SideWork
 from paceline.launch.ranks import Place
 from paceline.launch.signals import StopRequest
+from paceline.timing.recorder import Recorder, rank_file
 from paceline.timing.spans import Spans
 
 
-def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
+def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) -> None:
     if place.rank:
         mute()
     share_cores(place.local_world)
@@ -72,7 +77,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         objective = Objective(recipe, model.to(device), device)
         limit = defaults.presets.get(request.preset or "", {}).get("micro_batch")
         choices = choose_all(objective, splits["train"], opened, limit, group)
-        spans = Spans()
+        spans = Spans(began)
         learner = Learner(objective, place.world, spans)
         warn_of_unused_flags(learner.optimizer, recipe.config, run.record()["given"])
         if opened.start:
@@ -83,7 +88,9 @@ def run_attempt(request: Request, recipe: Recipe, place: Place) -> None:
         attempt = group.first(lambda: _begin(run, opened.start, execution, choices, objective, place))
         with _recording_failure(attempt):
             early = _train(run, attempt, learner, splits, opened.start, execution, choices, stop, group, spans)
-        group.first(lambda: _end(run, attempt, early))
+        group.first(lambda: _end(run, attempt, early))  # every rank has closed its recording once this returns
+        if place.rank == 0:
+            say_verdict(run, attempt)
 
 
 def _train(
@@ -106,13 +113,15 @@ def _train(
     best = group.first(lambda: best_validation(run))
     validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
     with ExitStack() as stack:
-        train = Loader(splits["train"], plan.micro_batches(first, last), workers, device)
+        log = rank_file(attempt.path, "workers", group.rank)
+        train = Loader(splits["train"], plan.micro_batches(first, last), workers, device, log)
         loaded = iter(stack.enter_context(closing(train)))  # workers fork here, before our own threads start
         valid = None
         if "valid" in splits:
             sweep = sweep_for(splits["valid"], micro_batch, group.rank, group.world)
             valid = stack.enter_context(closing(Loader(splits["valid"], sweep, workers, device)))
-        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first, spans)))
+        stack.enter_context(_recorded(attempt, spans, group))
+        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
         progress = stack.enter_context(Progress("Training", last, start))
         metrics = Metrics(group, journal, progress, plan, config.steps, learner.objective.recipe.unit)
@@ -120,11 +129,23 @@ def _train(
         wishes = side.wishes | {"stop": lambda: stop.requested}
         if start and not validated:
             side.catch_up()
-        spans.begin()
+        spans.begin(start)
         training = steps(learner, loaded, plan.count, range(first, last + 1), wishes, group, spans)
         run_loop(map(metrics.add, training), side.tasks, spans, lambda: side.done)
-        saver.wait()
+        with spans("save"):
+            saver.wait()
     return side.done
+
+
+@contextmanager
+def _recorded(attempt: Attempt, spans: Spans, group: Group) -> Iterator[None]:
+    def folder_if_stalled() -> Path | None:
+        return attempt.path if spans.seconds_in_step() > PROMPT else None
+
+    with closing(Recorder(attempt.path, spans, group.rank, group.world)), ExitStack() as stack:
+        if group.rank < 2:
+            stack.enter_context(closing(Alarm(folder_if_stalled, deputy=group.rank == 1)))
+        yield
 
 
 def _require_shared(run: Run, group: Group) -> None:

@@ -1,4 +1,4 @@
-"""An attempt's logs: metrics, previews and TensorBoard on rank 0, and spans on every rank. A thread writes them."""
+"""An attempt's metrics, previews and TensorBoard events. Rank 0 writes them, off the training thread."""
 
 import json
 import math
@@ -14,19 +14,16 @@ from paceline.core.errors import RunError
 from paceline.core.files import write_atomically
 from paceline.core.pictures import as_png
 from paceline.core.run import FORMAT, Attempt, Run
-from paceline.timing.spans import Spans
 from paceline.trackers.tensorboard import TensorBoard
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class Journal:
-    def __init__(self, run: Run, attempt: Attempt, rank: int, first_step: int, spans: Spans) -> None:
-        self._run, self._attempt, self._spans = run, attempt, spans
+    def __init__(self, run: Run, attempt: Attempt, rank: int, first_step: int) -> None:
+        self._run, self._attempt = run, attempt
         self._thread = ThreadPoolExecutor(1, "paceline-journal")
         self._pending: list[Future[None]] = []
-        self._events = attempt.events(rank).open("a")
-        self._events.write(_line(spans.header | {"rank": rank}))
         self._metrics = self._board = None
         if rank == 0:
             self._metrics = attempt.metrics.open("a")
@@ -34,8 +31,8 @@ class Journal:
             self._board = TensorBoard(run.path / "tensorboard", attempt.path.name, first_step)
 
     def write(self, rows: list[dict[str, Any]]) -> None:
-        """Queue rows of metrics, with the spans so far. An earlier write's failure is raised here."""
-        self._queue(self._write, rows, self._spans.take())
+        """Queue rows of metrics. An earlier write's failure is raised here."""
+        self._queue(self._write, rows)
 
     def draw(self, step: int, name: str, images: Callable[[], Any]) -> None:
         """Queue a preview. `images` may wait for a device, and gives what `as_png` takes."""
@@ -51,24 +48,21 @@ class Journal:
         return self._thread.submit(lambda: os.fsync(self._metrics.fileno()) if self._metrics else None)
 
     def close(self) -> None:
-        self._pending.append(self._thread.submit(self._explained, self._write, [], self._spans.take()))
         self._thread.shutdown()
-        for file in (self._events, self._metrics, self._board):
+        for file in (self._metrics, self._board):
             with suppress(OSError):  # it was flushed, or the failure to flush it is raised next
                 if file:
                     file.close()
         for write in self._pending:
             write.result()
 
-    def _write(self, rows: list[dict[str, Any]], records: list[dict[str, Any]]) -> None:
+    def _write(self, rows: list[dict[str, Any]]) -> None:
         if self._metrics and self._board:
             self._metrics.writelines(map(_line, rows))
             self._metrics.flush()
             for row in rows:
                 self._board.log(row["time"], row["step"], _scalars(row))
             self._board.flush()
-        self._events.writelines(map(_line, records))
-        self._events.flush()
 
     def _draw(self, step: int, name: str, images: Callable[[], Any]) -> None:
         png = as_png(images())

@@ -1,8 +1,10 @@
 """From planned micro-batches to tensors, in this process or in prefetching workers, with the same result."""
 
+import functools
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from paceline.data.plan import MicroBatch
 from paceline.engine.batches import as_tensors
 from paceline.engine.seeding import key_for, seed_host, seed_torch, without_python_draws
 from paceline.launch.signals import end_with_parent
+from paceline.timing.workers import WorkerRecorder
 
 
 class Loaded(NamedTuple):
@@ -102,7 +105,10 @@ class Fetcher(Dataset[Loaded | UserError]):
 class Loader:
     """Iterates over a plan's micro-batches, loaded. Its workers last until `close`."""
 
-    def __init__(self, fetcher: Fetcher, plan: Iterable[MicroBatch], workers: int, device: torch.device) -> None:
+    def __init__(
+        self, fetcher: Fetcher, plan: Iterable[MicroBatch], workers: int, device: torch.device, log: Path | None = None
+    ) -> None:
+        """The workers' sampled stacks go to `log`."""
         self._fetcher, self._plan = fetcher, plan
         self._loader = None
         if workers:
@@ -115,7 +121,7 @@ class Loader:
                 persistent_workers=True,
                 prefetch_factor=4,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=_start_worker,
+                worker_init_fn=functools.partial(_start_worker, log),
                 multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
             )
 
@@ -143,8 +149,10 @@ def _raised(loaded: Loaded | UserError) -> Loaded:
     return loaded
 
 
-def _start_worker(_: int) -> None:
+def _start_worker(log: Path | None, _: int) -> None:
     # A terminal or a scheduler signals every process of the job, and the rank needs its workers for one more step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     end_with_parent()
+    if log:
+        WorkerRecorder(log)

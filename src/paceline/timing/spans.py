@@ -4,44 +4,59 @@ A step's record runs from the end of the step before it, so the records tile the
 outside every span shows as the difference. These are host times: nothing here waits for a device.
 """
 
-import time
-from typing import Any
+from __future__ import annotations
 
-FORMAT = 1
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from .rows import Row
+from .stacks import Stack
 
 
 class Spans:
-    """Use as `with spans("forward"): ...`. Spans don't nest."""
+    """Use as `with spans("forward"): ...`. Spans don't nest. Other threads may read the attributes, and `take`."""
 
-    def __init__(self) -> None:
-        self.header = {"format": FORMAT, "origin_ns": time.time_ns()}
+    def __init__(self, began: float = 0.0) -> None:
+        self.began, self.origin = began, time.time()  # of the process and of the steps' times, by the wall clock
         self._origin = self._step_began = self._began = time.perf_counter_ns()
-        self._name = ""
+        self.current = self._name = ""
+        self.step = 0  # the last one that ended
+        self.ticks: dict[Stack, int] = {}  # the sampler's, for this step
         self._spans: list[tuple[str, int, int]] = []
-        self._records: list[dict[str, Any]] = []
+        self._blocked = self._cpu = 0
+        self._rows: deque[Row] = deque()
 
-    def __call__(self, name: str) -> "Spans":
+    def __call__(self, name: str) -> Spans:
         self._name = name
         return self
 
     def __enter__(self) -> None:
-        self._began = time.perf_counter_ns()
+        self.current, self._began = self._name, time.perf_counter_ns()
+        if self.current == "backward":
+            self._cpu = time.thread_time_ns()
 
     def __exit__(self, *_: object) -> None:
         took = time.perf_counter_ns() - self._began
-        self._spans.append((self._name, (self._began - self._step_began) // 1000, took // 1000))
+        if self.current == "backward":  # DDP waits for its peers in there, and on a CPU it sleeps to do so
+            self._blocked += max(took - (time.thread_time_ns() - self._cpu), 0)
+        self._spans.append((self.current, (self._began - self._step_began) // 1000, took // 1000))
+        self.current = ""
 
-    def begin(self) -> None:
+    def begin(self, after_step: int) -> None:
         """Start the first step's record here, after the set-up."""
-        self._step_began = time.perf_counter_ns()
+        self.step, self._step_began, self.ticks = after_step, time.perf_counter_ns(), {}
 
     def end_step(self, step: int) -> None:
         now = time.perf_counter_ns()
-        start, took = self._step_began - self._origin, now - self._step_began
-        self._records.append({"step": step, "start_us": start // 1000, "took_us": took // 1000, "spans": self._spans})
-        self._step_began, self._spans = now, []
+        start, took = (self._step_began - self._origin) // 1000, (now - self._step_began) // 1000
+        self._rows.append(Row(step, start, took, self._blocked // 1000, self._spans, self.ticks))
+        self.step, self._step_began, self._spans, self._blocked, self.ticks = step, now, [], 0, {}
 
-    def take(self) -> list[dict[str, Any]]:
-        """The records of the steps that have ended since the last call."""
-        records, self._records = self._records, []
-        return records
+    def seconds_in_step(self) -> float:
+        return (time.perf_counter_ns() - self._step_began) / 1e9
+
+    def take(self) -> Iterator[Row]:
+        """The steps that have ended since the last call."""
+        for _ in range(len(self._rows)):
+            yield self._rows.popleft()

@@ -1,0 +1,59 @@
+"""What a diagnosis consists of."""
+
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    code: str = ""
+
+    def __str__(self) -> str:
+        return f"{PurePosixPath(self.file).name}:{self.line}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    ranks: tuple[int, ...] = ()  # the culprits, worst first; none where all ranks are alike
+    frames: tuple[Frame, ...] = ()  # the user's own, innermost first
+    subject: str = ""  # what takes the time, where the first frame doesn't say
+    share: float  # of the wall time, in the steady state
+    speedup: float
+    period: int | None = None  # in steps
+    claim: str
+    evidence: str
+    fix: str
+    stack: tuple[Frame, ...] = ()  # of a hang, with the libraries' frames
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "rank": self.ranks[0] if self.ranks else None,
+            "where": list(map(str, self.frames)),
+            "frames": [frame._asdict() for frame in self.frames],
+            "stack": [frame._asdict() for frame in self.stack],
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    findings: list[Finding]  # most costly first
+    world: int
+    speedup: float = 1.0  # of fixing them all
+    steps: int = 0  # in the steady state, as are the next three
+    seconds: float = 0.0
+    breakdown: dict[int, dict[str, float]] = field(default_factory=dict)  # each rank's shares
+    lines: list[tuple[Frame, float]] = field(default_factory=list)  # the busiest, with their shares
+    startup_seconds: float = 0.0
+    judged: bool = True  # False where too little was recorded to find anything but a hang
+    notes: list[str] = field(default_factory=list)
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self) | {
+            "findings": [finding.as_json() for finding in self.findings],
+            "breakdown": [{"rank": rank, **shares} for rank, shares in self.breakdown.items()],
+            "lines": [{"where": str(frame), "code": frame.code, "share": share} for frame, share in self.lines],
+        }

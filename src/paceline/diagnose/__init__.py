@@ -1,0 +1,1 @@
+"""Rules that turn a recording into findings. Start with `run.py`."""

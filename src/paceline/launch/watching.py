@@ -1,0 +1,91 @@
+"""`watch`: run a command as it is, with our recorder in every Python that it starts."""
+
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from paceline.core.errors import UserError
+from paceline.core.files import write_json
+from paceline.core.lock import exclusive, foreign_file, is_locked
+from paceline.core.run import FORMAT, Attempt, Run
+from paceline.timing import startup
+
+_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+
+
+@contextmanager
+def watched(run: Run, command: Sequence[str]) -> Iterator[Attempt]:
+    """Claim the folder, and open an attempt in it."""
+    if shutil.which(command[0]) is None:
+        remedy = f"Write: python {command[0]}" if command[0].endswith(".py") else "Check its name, and PATH."
+        raise UserError(f"There is no program {command[0]} to run. {remedy}")
+    if os.pathsep in str(run.path):
+        raise UserError(f"{run.path} has a colon in it, which PYTHONPATH can't hold. Choose another --out.")
+    if not run.is_watched() and (other := foreign_file(run.path, ours=())):
+        raise UserError(f"{run} is not a watched run, and holds files such as {other}. Choose another --out.")
+    if is_locked(run.path):
+        raise UserError(
+            f"Another process is watching into {run}. Choose another --out; or for one job of many ranks, put"
+            " paceline watch once in front of srun or torchrun."
+        )
+    with exclusive(run.path):
+        write_json(run.watch_file, {"format": FORMAT})
+        _copy_recorder(run.hook)
+        yield run.new_attempt({"state": "running", "began": time.time(), "command": command, "cwd": str(Path.cwd())})
+
+
+def run_command(run: Run, attempt: Attempt, command: Sequence[str]) -> int:
+    """Returns its exit status, which is negative after a signal."""
+    path = os.pathsep.join(filter(None, [str(run.hook), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, startup.ATTEMPT: str(attempt.path)}
+    early: list[int] = []
+    process = None
+
+    def pass_on(number: int, _: object) -> None:
+        if process is None:
+            early.append(number)
+        elif number not in _FROM_THE_KEYBOARD or not _has_keyboard():  # or the command has had it already
+            process.send_signal(number)
+
+    numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
+    before: dict[int, Any] = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        process = subprocess.Popen(command, env=environment, close_fds=False)
+        for signalled in early:
+            process.send_signal(signalled)
+        status = process.wait()
+    except OSError as error:
+        attempt.update(state="failed", ended=time.time())
+        raise UserError(f"{command[0]} can't be run: {error.strerror}. Put its interpreter in front of it.") from None
+    finally:
+        for signalled, handler in before.items():
+            signal.signal(signalled, handler)
+    with suppress(OSError, ValueError, UserError):  # the command's status counts for more than our record of it
+        *earlier, last = (later for later in run.attempts() if int(later.path.name) >= int(attempt.path.name))
+        for restarted in earlier:
+            restarted.update(state="failed" if status else "stopped")
+        last.update(state="failed" if status else "finished", status=status, ended=time.time())
+    return status
+
+
+def _has_keyboard() -> bool:
+    with suppress(OSError), Path("/dev/tty").open() as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
+
+
+def _copy_recorder(folder: Path) -> None:
+    """Into the run, where every node sees it, and where a Python without paceline can import it."""
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / startup.PACKAGE).mkdir(parents=True, exist_ok=True)
+    for file in Path(startup.__file__).parent.glob("*.py"):
+        shutil.copyfile(
+            file, folder / ("sitecustomize.py" if file.stem == "startup" else f"{startup.PACKAGE}/{file.name}")
+        )

@@ -1,0 +1,48 @@
+"""A sampled stack, as it is read back."""
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from paceline.core.files import read_json_lines
+from paceline.core.findings import Frame
+from paceline.timing.recorder import rank_file
+
+MALFORMED = (
+    KeyError,
+    TypeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+)  # what a damaged line that is still JSON raises
+
+
+class Site(NamedTuple):
+    """`timing.stacks.Stack` explains the fields."""
+
+    phase: str = "other"
+    task: str = ""
+    call: str = ""
+    inside: bool = False
+    frames: tuple[Frame, ...] = ()
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> Self:
+        frames = tuple(Frame(*frame) for frame in record["frames"])
+        return cls(record["phase"], record["task"], record["call"], record["inside"], frames)
+
+    @property
+    def code(self) -> str:
+        return self.frames[0].code if self.frames else ""
+
+
+def worker_sites(folder: Path, rank: int, since: float = 0) -> Counter[Site]:
+    """The ticks of a rank's loader workers, from a time on the wall clock."""
+    path = rank_file(folder, "workers", rank)
+    ticks: Counter[Site] = Counter()
+    for record in (*read_json_lines(path.with_suffix(".old")), *read_json_lines(path)):
+        with suppress(*MALFORMED):
+            for stack in record["stacks"] if record["time"] >= since else ():
+                ticks[Site.of(stack)] += stack["ticks"]
+    return ticks

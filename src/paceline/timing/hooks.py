@@ -1,0 +1,160 @@
+"""Recording a script that knows nothing of us, through four small hooks in torch.
+
+A process becomes a rank when it joins a process group or first runs backward. Launchers and helpers do neither, so
+they get no thread and no file. A step ends when the optimizer steps, or without one, when backward returns.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import math
+import multiprocessing.util
+import os
+import shutil
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .recorder import Recorder, rank_file
+from .spans import Spans
+from .workers import WorkerRecorder
+
+_WORKERS = "PACELINE_WORKERS"  # how a spawned worker learns its rank's file
+_RANKS = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_NOTE_SECONDS = 0.25
+
+
+class Hooks:
+    def __init__(self, torch: Any, attempt: Path, began: float) -> None:
+        self._torch, self._attempt, self._began = torch, attempt, began
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(self._after_optimizer)
+        _wrap(torch.autograd, "backward", self._backward)
+        _wrap(torch.utils.data._utils.worker, "_worker_loop", self._worker_loop)
+        if torch.distributed.is_available():
+            _wrap(torch.distributed, "init_process_group", self._init_process_group)
+
+    def _reset(self) -> None:
+        self._recorder: Recorder | None = None
+        self._claimed = self._has_optimizer = False
+        self._stepped: set[int] = set()
+        self._unnoted = math.inf  # seconds of steps since the gauges were noted
+
+    def _init_process_group(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        self._claim()
+        return result
+
+    def _backward(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        recorder = self._claim()
+        if not recorder or recorder.spans.current:  # checkpointing calls backward within backward
+            return original(*arguments, **options)
+        recorder.sampler.thread = threading.get_ident()
+        with recorder.spans("backward"):
+            result = original(*arguments, **options)
+        with suppress(Exception):
+            if self._unnoted > _NOTE_SECONDS and type(arguments[0]) is self._torch.Tensor and arguments[0].is_cpu:
+                _note(recorder, "loss", arguments[0].item())  # on a GPU that would make the host wait
+            self._has_optimizer = self._has_optimizer or _was_built(self._torch.optim.Optimizer)
+            if not self._has_optimizer:
+                self._end_step(recorder)
+        return result
+
+    def _after_optimizer(self, optimizer: Any, *_: Any) -> None:
+        with suppress(Exception):
+            if not (recorder := self._claim()):
+                return
+            if not self._stepped or id(optimizer) in self._stepped:  # several optimizers share a step
+                self._stepped, self._has_optimizer = set(), True
+                _note(recorder, "lr", optimizer.param_groups[0].get("lr"))
+                self._end_step(recorder)
+            self._stepped.add(id(optimizer))
+
+    def _end_step(self, recorder: Recorder) -> None:
+        if self._unnoted > _NOTE_SECONDS:
+            self._unnoted = 0
+            recorder.gauges.observe()
+        self._unnoted += recorder.spans.seconds_in_step()
+        recorder.spans.end_step(recorder.spans.step + 1)
+
+    def _worker_loop(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        self._claimed, recorder = True, None
+        with suppress(Exception):
+            path = os.environ.get(_WORKERS) or rank_file(self._attempt, "workers", self._place()[0])
+            recorder = WorkerRecorder(Path(path))
+        try:
+            return original(*arguments, **options)
+        finally:
+            with suppress(Exception):
+                if recorder:
+                    recorder.write()
+
+    def _claim(self) -> Recorder | None:
+        if not self._claimed:
+            self._claimed = True
+            try:
+                self._recorder = self._new_recorder()
+                atexit.register(self.close)
+                multiprocessing.util.Finalize(None, self.close, exitpriority=0)  # a forked rank skips atexit
+            except Exception as error:
+                print(f"paceline: process {os.getpid()} goes on without being recorded: {error}", file=sys.stderr)
+        return self._recorder
+
+    def _new_recorder(self) -> Recorder:
+        """A rank that has been here before, as after a restart by torchrun, starts the next attempt."""
+        (rank, world), folder = self._place(), self._attempt
+        while True:
+            try:
+                recorder = Recorder(folder, Spans(self._began), rank, world)
+            except FileExistsError:
+                folder = folder.with_name(f"{int(folder.name) + 1:03d}")
+                folder.mkdir(exist_ok=True)
+                Path(shutil.copyfile(self._attempt / "attempt.json", folder / f".{rank}")).replace(
+                    folder / "attempt.json"
+                )
+            else:
+                os.environ[_WORKERS] = str(rank_file(folder, "workers", rank))
+                return recorder
+
+    def _place(self) -> tuple[int, int]:
+        """The rank, and how many ranks are known to work together."""
+        distributed = self._torch.distributed
+        if distributed.is_available() and distributed.is_initialized():
+            return distributed.get_rank(), distributed.get_world_size()
+        rank = next((int(os.environ[name]) for name in _RANKS if name in os.environ), 0)
+        return rank, int(os.environ.get("WORLD_SIZE", 1))
+
+    def close(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+
+
+def hide_from_compiler() -> None:
+    """Or torch.compile would trace these hooks as though they were the script's."""
+    importlib.import_module("torch._dynamo.trace_rules").add(__package__)
+
+
+def _wrap(module: Any, name: str, around: Callable[..., Any]) -> None:
+    original = getattr(module, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options)
+
+    setattr(module, name, wrapped)
+
+
+def _was_built(kind: Any) -> bool:
+    """torch marks an optimizer class's `step` when it builds the first one."""
+    return getattr(kind.step, "hooked", False) or any(map(_was_built, kind.__subclasses__()))
+
+
+def _note(recorder: Recorder, name: str, value: Any) -> None:
+    if isinstance(value, float) and math.isfinite(value):
+        recorder.gauges.noted[name] = value

@@ -1,0 +1,95 @@
+"""A rank's file of events. It is appended to, so a kill costs at most a line, and it is compacted to stay small.
+
+Compacting keeps the first and the newest steps as they are, and merges the rest into blocks. A block's length is a
+power of two and it ends at a multiple of that, so the files of different ranks line up whenever they were compacted.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import linecache
+from pathlib import Path
+from typing import Any
+
+from .rows import MOST_STACKS, Row, heaviest, merged, totals
+from .stacks import Stack
+
+FORMAT = 1
+CAP_BYTES = 512_000
+FIRST_STEPS = 3  # start-up, which is never merged with what follows
+_MOST_BLOCKS, _MOST_SPANS = 128, 32
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def line(record: dict[str, Any]) -> bytes:
+    return _encode(record).encode() + b"\n"
+
+
+def described(stack: Stack) -> dict[str, Any]:
+    """With each frame's source, so that it can be read where the code is not."""
+    frames = [[*frame, linecache.getline(frame[0], frame[1]).strip()[:160]] for frame in stack.frames]
+    return {**stack._asdict(), "frames": frames}
+
+
+class EventLog:
+    def __init__(self, path: Path, header: dict[str, Any]) -> None:
+        """Raises FileExistsError if another process has been this rank here."""
+        self._path, self._header = path, line({"format": FORMAT, **header})
+        self._file = path.open("xb", buffering=0)  # a forked child must inherit nothing that it could flush
+        self._size, self._cap = self._file.write(self._header), CAP_BYTES
+        self._rows: list[tuple[Row, int]] = []  # with the length of each one's line
+        self._numbers: dict[Stack, int] = {}
+
+    def append(self, rows: list[Row]) -> None:
+        self._size += self._file.write(self._lines(rows))
+        if self._size > self._cap:
+            self._compact()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _compact(self) -> None:
+        rows, sizes = [row for row, _ in self._rows], [size for _, size in self._rows]
+        recent = sum(total <= CAP_BYTES // 4 for total in itertools.accumulate(reversed(sizes[FIRST_STEPS:])))
+        old = rows[FIRST_STEPS : len(rows) - recent]
+        length = 1 << (sum(row.steps for row in old) // _MOST_BLOCKS).bit_length()
+        blocks = [merged(list(same)) for _, same in itertools.groupby(old, lambda row: (row.step - 1) // length)]
+        self._rows, self._numbers = [], {}
+        content = self._header + self._lines(rows[:FIRST_STEPS] + blocks + rows[len(rows) - recent :])
+        draft = self._path.with_name(f".{self._path.name}")
+        draft.write_bytes(content)
+        draft.replace(self._path)
+        self._file.close()
+        self._file = self._path.open("ab", buffering=0)
+        self._size, self._cap = len(content), max(CAP_BYTES, len(content) * 5 // 4)
+
+    def _lines(self, rows: list[Row]) -> bytes:
+        lines = []
+        for row in rows:
+            row.ticks = heaviest(row.ticks) if len(row.ticks) > MOST_STACKS else dict(row.ticks)
+            row.spans = totals(row.spans) if len(row.spans) > _MOST_SPANS else row.spans
+            for stack in row.ticks:
+                if stack not in self._numbers:
+                    self._numbers[stack] = len(self._numbers)
+                    lines.append(line({"stack": self._numbers[stack], **described(stack)}))
+            lines.append(line(self._record(row)))
+            self._rows.append((row, len(lines[-1])))
+        return b"".join(lines)
+
+    def _record(self, row: Row) -> dict[str, Any]:
+        record: dict[str, Any] = {
+            "step": row.step,
+            "start_us": row.start_us,
+            "took_us": row.took_us,
+            "blocked_us": row.blocked_us,
+            "spans": row.spans,
+        }
+        if row.ticks:
+            record.update(stacks=[self._numbers[stack] for stack in row.ticks], ticks=list(row.ticks.values()))
+        if row.steps > 1:
+            record.update(steps=row.steps, peaks=[(row.peaks or {})[stack][1] for stack in row.ticks])
+        if row.gauges:
+            record["gauges"] = row.gauges
+        return record

@@ -1,0 +1,74 @@
+"""The record of a step, or of many steps merged."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .stacks import Stack
+
+MOST_STACKS = 48
+
+
+@dataclass
+class Row:
+    step: int  # the last one
+    start_us: int
+    took_us: int
+    blocked_us: int
+    spans: list[tuple[str, int, int]]
+    ticks: dict[Stack, int]
+    gauges: dict[str, float] | None = None
+    steps: int = 1
+    peaks: dict[Stack, tuple[int, int]] | None = None  # each stack's most ticks in one step, and that step
+
+
+def merged(rows: Sequence[Row]) -> Row:
+    """Keeping the step of each stack's peak is what lets a period be found later."""
+    if len(rows) == 1:
+        return rows[0]
+    ticks: dict[Stack, int] = defaultdict(int)
+    peaks: dict[Stack, tuple[int, int]] = {}
+    for row in rows:
+        for stack, count in row.ticks.items():
+            ticks[stack] += count
+            peak = row.peaks[stack] if row.peaks else (count, row.step)
+            peaks[stack] = max(peak, peaks.get(stack, peak), key=_height)
+    kept = heaviest(ticks)
+    return Row(
+        rows[-1].step,
+        rows[0].start_us,
+        sum(row.took_us for row in rows),
+        sum(row.blocked_us for row in rows),
+        totals(span for row in rows for span in row.spans),
+        kept,
+        averaged((row.gauges, row.steps) for row in rows if row.gauges),
+        sum(row.steps for row in rows),
+        {stack: peaks[stack] for stack in kept},
+    )
+
+
+def _height(peak: tuple[int, int]) -> tuple[int, int]:
+    """Ties fall as if by chance. If the last step won them, steady work would seem to have a block's period."""
+    return peak[0], hash(peak)
+
+
+def heaviest(ticks: dict[Stack, int], most: int = MOST_STACKS) -> dict[Stack, int]:
+    return dict(sorted(ticks.items(), key=lambda item: -item[1])[:most])
+
+
+def totals(spans: Iterable[tuple[str, int, int]]) -> list[tuple[str, int, int]]:
+    lengths: dict[str, int] = defaultdict(int)
+    for name, _, length in spans:
+        lengths[name] += length
+    return [(name, 0, length) for name, length in lengths.items()]
+
+
+def averaged(readings: Iterable[tuple[dict[str, float], int]]) -> dict[str, float]:
+    sums: dict[str, list[float]] = defaultdict(lambda: [0, 0])
+    for gauges, weight in readings:
+        for name, value in gauges.items():
+            sums[name][0] += weight * value
+            sums[name][1] += weight
+    return {name: float(f"{total / weights:.5g}") for name, (total, weights) in sums.items()}

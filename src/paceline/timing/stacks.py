@@ -1,0 +1,94 @@
+"""A thread's stack, cut down to what a diagnosis needs: the user's own frames, and what kind of work they are in."""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from .marks import EVALUATE, PRECEDENCE, ROOT, Marks, marks_of
+
+_STEP_SPANS = ("", "input", "peers", "copy", "forward", "backward", "optimizer")  # any other span is a side task
+_MOST_FRAMES, _MOST_KNOWN = 16, 20_000
+_ENTRY = dis.opmap.get("RESUME")
+
+
+class Stack(NamedTuple):
+    phase: str
+    task: str  # the side task, if any
+    call: str  # the library function that the innermost of `frames` is in, if any
+    inside: bool  # whether that frame was called from within the phase, as a hook or a data set is
+    frames: tuple[tuple[str, int, str], ...]  # file, line and function, innermost first
+
+
+class StackReader:
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Marks, CodeType]] = {}  # holding the code keeps its id from being reused
+        self.layer = 0  # tells which module's forward the last stack was in, if any
+
+    def read(self, frames: Iterable[FrameType], span: str = "", late: bool = False) -> Stack:
+        """`frames` go outwards. `late` says that the thread has just held the GIL for long."""
+        own: list[tuple[str, int, str]] = []
+        phase = task = call = marked = ""
+        precedence, inside, inner, self.layer = 0, False, 0, 0
+        for depth, frame in enumerate(frames):
+            code = frame.f_code
+            is_own, mark, name = (self._known.get(id(code)) or self._learn(frame))[0]
+            if late and depth == 0 and mark != "gc" and code.co_code[frame.f_lasti] == _ENTRY:
+                continue  # the time was spent before this call
+            if mark == ROOT:
+                break
+            if mark == EVALUATE:
+                task = mark
+            elif mark and (PRECEDENCE[mark] > precedence or (mark == phase and not own)):
+                phase, precedence, inside, marked = mark, PRECEDENCE[mark], is_own or bool(own), name
+            if mark == "forward" and not self.layer:
+                self.layer = inner + depth + 1
+            if is_own:
+                number = frame.f_lineno or code.co_firstlineno
+                number = _slow_operator(code, frame.f_lasti) or number if late and depth and not inner else number
+                own.append((code.co_filename, number, code.co_name))
+            elif not own:
+                call = name
+            inner = id(code)
+        if span not in _STEP_SPANS:
+            task = span
+        elif span and (not phase or (span == "input" and precedence < PRECEDENCE[span])):
+            phase, inside = span, bool(own)
+        call = marked if marked and not inside else call
+        return Stack(phase or "other", task, call if own or marked else "", inside, tuple(own[:_MOST_FRAMES]))
+
+    def _learn(self, frame: FrameType) -> tuple[Marks, CodeType]:
+        if len(self._known) > _MOST_KNOWN:
+            self._known = {}
+        self._known[id(frame.f_code)] = known = marks_of(frame), frame.f_code
+        return known
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=256)
+def _slow_operator(code: CodeType, offset: int) -> int | None:
+    """The line of the operator that most likely held the GIL, since the call before the one at `offset`.
+
+    Python offers the GIL around calls but not after an operator, so `x in huge_list` is first seen at the next call.
+    """
+    lines, likeliest, last = dict(dis.findlinestarts(code)), None, None
+    line = None
+    for instruction in dis.get_instructions(code):
+        if instruction.offset >= offset:
+            break
+        line = lines.get(instruction.offset, line)
+        if instruction.opname == "CONTAINS_OP" or instruction.argrepr == "**":
+            likeliest = line
+        elif instruction.opname.startswith(("BINARY_", "COMPARE_", "DELETE_")):
+            last = line
+        elif instruction.opname.startswith("CALL") and instruction.offset + 10 < offset:  # not the call's own cache
+            likeliest = last = None
+    return likeliest or last

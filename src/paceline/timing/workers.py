@@ -1,0 +1,42 @@
+"""Sampling a loader's worker. All of a rank's workers, of every epoch, append their busiest stacks to one file."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .log import CAP_BYTES, FORMAT, described, line
+from .rows import heaviest
+from .sampler import Sampler
+from .stacks import Stack
+
+_FIRST_SECONDS, _MOST_SECONDS = 0.2, 3.0
+_STACKS_IN_A_LINE = 4
+
+
+class WorkerRecorder:
+    """Make it on the worker's main thread."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._ticks: dict[Stack, int] = {}
+        self._pause, self._written_at = _FIRST_SECONDS, time.monotonic()
+        Sampler(self._sampled).start()
+
+    def _sampled(self, stack: Stack, ticks: int) -> None:
+        if stack.phase == "input":  # otherwise it waits for work
+            self._ticks[stack] = self._ticks.get(stack, 0) + ticks
+        if time.monotonic() - self._written_at > self._pause:
+            self._pause = min(2 * self._pause, _MOST_SECONDS)
+            self.write()
+
+    def write(self) -> None:
+        ticks, self._ticks, self._written_at = dict(self._ticks), {}, time.monotonic()
+        if not ticks:
+            return
+        stacks = [{**described(stack), "ticks": count} for stack, count in heaviest(ticks, _STACKS_IN_A_LINE).items()]
+        with suppress(OSError), self._path.open("ab", buffering=0) as file:
+            file.write(line({"format": FORMAT, "time": time.time(), "stacks": stacks}))
+            if file.tell() > CAP_BYTES // 4:
+                self._path.replace(self._path.with_suffix(".old"))
