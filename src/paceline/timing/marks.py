@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from types import FrameType
+from types import CodeType
 from typing import NamedTuple
 
 # Where a stack has several phases, the one listed first wins. Among the last three, the innermost does.
@@ -47,9 +47,8 @@ class Marks(NamedTuple):
     name: str  # module.function
 
 
-def marks_of(frame: FrameType) -> Marks:
-    module, function = str(frame.f_globals.get("__name__", "")), frame.f_code.co_name
-    own = _is_own(frame.f_code.co_filename, module)
+def marks_of(code: CodeType, module: str) -> Marks:
+    function, own = code.co_name, _is_own(code.co_filename, module)
     patterns, subject = (_OWN, function) if own else (_LIBRARY, f"{module}:{function}")
     mark = next((mark for mark, pattern in patterns.items() if re.match(pattern, subject)), "")
     return Marks(own, mark, f"{module}.{function}")

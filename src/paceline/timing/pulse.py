@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import functools
-import itertools
 import linecache
 import os
 import re
@@ -14,8 +13,7 @@ from typing import Any
 
 from .log import FIRST_STEPS, FORMAT, described, line
 from .rows import Row
-from .sampler import current_frames
-from .stacks import Stack, outwards
+from .stacks import Call, Stack, line_at
 
 _MOST_FRAMES, _MOST_SEEN = 40, 10_000
 _SLOW_BY_NATURE = r"sampl(e|ing)|generat|predict|infer|(^|_)test($|_)|sav(e|ing)|checkpoint|upload|export"
@@ -46,9 +44,8 @@ class Pulse:
         if rows:
             self._latest_us = min(row.took_us for row in rows)
 
-    def beat(self, step: int, stalled: float, thread: int, gpu: bool) -> None:
+    def beat(self, step: int, stalled: float, calls: list[Call], gpu: bool) -> None:
         now, stack = time.monotonic(), self._stack
-        frames = itertools.islice(outwards(current_frames().get(thread)), _MOST_FRAMES)
         self._write(
             time=time.time(),
             step=step,
@@ -61,7 +58,7 @@ class Pulse:
             usual=stack in self._seen,
             gpu=gpu,
             stack=described(stack),
-            traceback=[[frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name] for frame in frames],
+            traceback=[[code.co_filename, line_at(code, at), code.co_name] for code, at, _ in calls[:_MOST_FRAMES]],
         )
 
     def close(self) -> None:

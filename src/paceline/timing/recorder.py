@@ -51,7 +51,7 @@ class Recorder:
         while not self._closing.is_set():
             with suppress(Exception):  # a full disk may cost the recording, but not the run
                 stalled, gpu = self.spans.seconds_in_step(), "gpu" in self.gauges.noted
-                self._pulse.beat(self.spans.step, stalled, self.sampler.thread, gpu)
+                self._pulse.beat(self.spans.step, stalled, self.sampler.calls, gpu)
             self._closing.wait(_WRITE_SECONDS)
             with suppress(Exception):
                 self._write()

@@ -7,7 +7,6 @@ until it returns. The stack is then still on that line, and gets every tick that
 from __future__ import annotations
 
 import gc
-import itertools
 import random
 import sys
 import threading
@@ -15,7 +14,7 @@ import time
 from collections.abc import Callable
 from types import FrameType
 
-from .stacks import Stack, StackReader, outwards
+from .stacks import Call, Stack, StackReader
 
 TICK_SECONDS = 0.016
 _LATE_SECONDS = 0.012  # Python code gives up the GIL after 5 ms
@@ -27,6 +26,7 @@ class Sampler:
     def __init__(self, sampled: Callable[[Stack, int], None], span: Callable[[], str] = str) -> None:
         self.thread = threading.get_ident()
         self.reader = StackReader()
+        self.calls: list[Call] = []  # of the newest sample
         self._sampled, self._span, self._stopped = sampled, span, False
         self._thread = threading.Thread(target=self._run, name="paceline-sampler", daemon=True)
 
@@ -54,29 +54,37 @@ class Sampler:
                 continue
 
     def _sample(self, ticks: int, late: bool) -> None:
-        frames = current_frames()
-        if (frame := frames.get(self.thread)) is None:
-            return
-        stack = self.reader.read(outwards(frame), self._span(), late)
-        if stack.phase == "backward" and not stack.inside and (hook := _autograd_frame(frames)):
-            stack = self.reader.read(itertools.chain(outwards(hook), outwards(frame)), self._span(), late)
-        self._sampled(stack, ticks)
+        self.calls = calls_of(lambda thread: thread == self.thread)
+        stack = self.reader.read(self.calls, self._span(), late)
+        if stack.phase == "backward" and not stack.inside:
+            # On a GPU, hooks and custom functions run on a thread that Python didn't start.
+            pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+            if hook := calls_of(lambda thread: thread not in pythons):
+                self.calls = hook + self.calls
+                stack = self.reader.read(self.calls, self._span(), late)
+        if self.calls:
+            self._sampled(stack, ticks)
 
 
-def current_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    gc.disable()  # a collection inside that call can deadlock older Pythons
+def calls_of(is_wanted: Callable[[int], bool]) -> list[Call]:
+    """The stack of the first such thread, copied so that none of its frames is held.
+
+    Before Python 3.12 any allocation may start a collection, and that may let the other thread run. If the allocation
+    is for one of that thread's frames, the process crashes or deadlocks. So the collector is off meanwhile.
+    """
+    pausing = sys.version_info < (3, 12) and gc.isenabled()
+    if pausing:
+        gc.disable()
     try:
-        return sys._current_frames()
+        calls = []
+        frame: FrameType | None = next((f for thread, f in sys._current_frames().items() if is_wanted(thread)), None)
+        while frame:
+            calls.append((frame.f_code, frame.f_lasti, frame.f_globals))
+            frame = frame.f_back
+        return calls
     finally:
-        gc.enable()
-
-
-def _autograd_frame(frames: dict[int, FrameType]) -> FrameType | None:
-    """On a GPU, backward runs hooks and custom functions on a thread that Python didn't start."""
-    pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
-    return next((frame for thread, frame in frames.items() if thread not in pythons), None)
+        if pausing:
+            gc.enable()
 
 
 def _collecting(phase: str, details: dict[str, int]) -> None:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
-from typing import NamedTuple
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, NamedTuple
 
 from .marks import EVALUATE, PRECEDENCE, ROOT, Marks, marks_of
 
 _STEP_SPANS = ("", "input", "peers", "copy", "forward", "backward", "optimizer")  # any other span is a side task
 _MOST_FRAMES, _MOST_KNOWN = 16, 20_000
 _ENTRY = dis.opmap.get("RESUME")
+
+Call = tuple[CodeType, int, dict[str, Any]]  # a frame's code, the offset in it, and its globals
 
 
 class Stack(NamedTuple):
@@ -25,18 +27,17 @@ class Stack(NamedTuple):
 
 class StackReader:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Marks, CodeType]] = {}  # holding the code keeps its id from being reused
+        self._known: dict[int, tuple[Marks, dict[int, int], CodeType]] = {}  # holding the code keeps its id from being reused
         self.layer = 0  # tells which module's forward the last stack was in, if any
 
-    def read(self, frames: Iterable[FrameType], span: str = "", late: bool = False) -> Stack:
-        """`frames` go outwards. `late` says that the thread has just held the GIL for long."""
+    def read(self, calls: Iterable[Call], span: str = "", late: bool = False) -> Stack:
+        """`calls` go outwards. `late` says that the thread has just held the GIL for long."""
         own: list[tuple[str, int, str]] = []
         phase = task = call = marked = ""
         precedence, inside, inner, self.layer = 0, False, 0, 0
-        for depth, frame in enumerate(frames):
-            code = frame.f_code
-            is_own, mark, name = (self._known.get(id(code)) or self._learn(frame))[0]
-            if late and depth == 0 and mark != "gc" and code.co_code[frame.f_lasti] == _ENTRY:
+        for depth, (code, offset, names) in enumerate(calls):
+            (is_own, mark, name), lines, _ = self._known.get(id(code)) or self._learn(code, names)
+            if late and depth == 0 and mark != "gc" and code.co_code[offset] == _ENTRY:
                 continue  # the time was spent before this call
             if mark == ROOT:
                 break
@@ -47,8 +48,8 @@ class StackReader:
             if mark == "forward" and not self.layer:
                 self.layer = inner + depth + 1
             if is_own:
-                number = frame.f_lineno or code.co_firstlineno
-                number = _slow_operator(code, frame.f_lasti) or number if late and depth and not inner else number
+                number = lines.get(offset) or lines.setdefault(offset, line_at(code, offset))
+                number = _slow_operator(code, offset) or number if late and depth and not inner else number
                 own.append((code.co_filename, number, code.co_name))
             elif not own:
                 call = name
@@ -60,17 +61,15 @@ class StackReader:
         call = marked if marked and not inside else call
         return Stack(phase or "other", task, call if own or marked else "", inside, tuple(own[:_MOST_FRAMES]))
 
-    def _learn(self, frame: FrameType) -> tuple[Marks, CodeType]:
+    def _learn(self, code: CodeType, names: dict[str, Any]) -> tuple[Marks, dict[int, int], CodeType]:
         if len(self._known) > _MOST_KNOWN:
             self._known = {}
-        self._known[id(frame.f_code)] = known = marks_of(frame), frame.f_code
-        return known
+        return self._known.setdefault(id(code), (marks_of(code, str(names.get("__name__", ""))), {}, code))
 
 
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+@functools.lru_cache(maxsize=4096)
+def line_at(code: CodeType, offset: int) -> int:
+    return [code.co_firstlineno, *(line for start, line in dis.findlinestarts(code) if start <= offset and line)][-1]
 
 
 @functools.lru_cache(maxsize=256)
