@@ -9,9 +9,9 @@ from paceline.core.run import Run
 from paceline.timing.log import EventLog
 from paceline.timing.recorder import rank_file
 from paceline.timing.rows import Row
+from paceline.timing.sampler import TICK_SECONDS as TICK
 from paceline.timing.stacks import Stack
 
-TICK = 0.016
 SOURCE = """\
 batch = next(batches)
 loss = model(batch)

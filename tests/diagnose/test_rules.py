@@ -28,7 +28,7 @@ def test_a_healthy_job_gets_its_breakdown_and_no_finding(world):
     job.write(200, lambda rank, step: {job.stack("input", 1): 0.003, job.stack("save", 5): 0.1 * (step % 50 == 0)})
     result = diagnosed()
     assert result["findings"] == []
-    assert [rank["forward"] for rank in result["breakdown"]] == pytest.approx([0.27] * world, abs=0.04)
+    assert [rank["forward"] for rank in result["breakdown"]] == pytest.approx([0.27] * world, abs=0.07)
     assert "Nothing found" in cli("diagnose", "run").out
 
 

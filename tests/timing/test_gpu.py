@@ -69,6 +69,7 @@ def test_a_hook_on_autograds_own_thread_is_joined_to_the_stack():
 
     stacks, looking = [], sampler.Sampler(keep)
     _thread.start_new_thread(hook, ())
+    looking.on_gpu = True
     looking.start()
     weight = torch.ones(400, 400, requires_grad=True)
     for _ in range(2000):

@@ -51,6 +51,11 @@ class Diagnosis:
     judged: bool = True  # False where too little was recorded to find anything but a hang
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def period(self) -> int | None:
+        """That of the costliest finding that has one."""
+        return next((finding.period for finding in self.findings if finding.period), None)
+
     def as_json(self) -> dict[str, Any]:
         return vars(self) | {
             "findings": [finding.as_json() for finding in self.findings],

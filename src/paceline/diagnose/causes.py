@@ -20,7 +20,7 @@ from paceline.readers.sites import Site
 _KNOWN = {"gc": "gc", "compile": "recompile", "input": "input"}
 # Shares of the wall time: the least that is looked at, that stands alone, and that gets its own line within a call.
 _LOOKED_AT, _ALONE, _OWN_LINE = 0.01, 0.05, 0.08
-_DEVIATIONS = 3.5  # of the sampling error, for a difference between ranks to count
+_DEVIATIONS = 3.0  # of the sampling error, for a difference between ranks to count
 
 
 @dataclass(frozen=True)

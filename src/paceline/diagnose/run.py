@@ -98,8 +98,10 @@ def _steady_state(accounts: Accounts, parts: dict[str, Table]) -> Diagnosis:
 def _findings(accounts: Accounts) -> tuple[list[Finding], float]:
     """With the share of the time that fixing them all would gain."""
     recording = accounts.recording
-    crowded = list(resources.oversubscription(recording))  # which makes ranks look slow, and the network too
-    causes = [cause for cause in Search(accounts).causes() if not (crowded and cause.pooled)]
+    crowded = list(resources.oversubscription(recording))
+    causes = Search(accounts).causes()
+    if crowded:  # which makes steps erratic, ranks look slow, and the network too
+        causes = [cause for cause in causes if not cause.pooled and cause.kind != "side_work"]
     costs = Costs(accounts, causes)
     blamed = [(cause, finding) for cause in causes if (finding := finding_for(cause, accounts, costs))]
     if sum(finding.share for _, finding in blamed) < _WORTH_TELLING:

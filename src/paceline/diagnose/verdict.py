@@ -17,12 +17,12 @@ def short_verdict(diagnosis: Diagnosis) -> str:
         return f"{nothing_found(diagnosis)} {_shares(mean_shares(diagnosis))}".strip()
     lines = []
     for title, findings in grouped(diagnosis):
-        if findings[0].kind == "hang":
+        if findings and findings[0].kind == "hang":
             lines += hang_lines(findings[0])
             continue
         rows = [(*place(finding), cost(finding)) for finding in findings if finding.frames or finding.subject]
         lines += [title, *_aligned(rows)]
-    return _printable(lines + [gain(diagnosis)] * bool(gain(diagnosis)))
+    return _printable(lines)
 
 
 def long_verdict(diagnosis: Diagnosis) -> str:
@@ -51,23 +51,26 @@ def hang_lines(finding: Finding) -> list[str]:
 
 
 def grouped(diagnosis: Diagnosis) -> Iterator[tuple[str, list[Finding]]]:
-    """Findings of one kind on the same ranks share a headline."""
+    """Findings of one kind on the same ranks share a headline. The gain follows the last that costs time."""
     groups = defaultdict(list)
     for number, finding in enumerate(diagnosis.findings):
         groups[(finding.kind, frozenset(finding.ranks)) if has_headline(finding) else number].append(finding)
+    costly = [findings for findings in groups.values() if has_headline(findings[0])]
     for findings in groups.values():
         first, share = findings[0], min(sum(finding.share for finding in findings), 1)
         yield headline(first.kind, first.ranks, diagnosis.world, share) if len(findings) > 1 else first.claim, findings
+        if findings in costly[-1:]:
+            yield _gain(diagnosis), []
 
 
 def place(finding: Finding) -> tuple[str, str]:
     return (str(finding.frames[0]), _cut(finding.frames[0].code)) if finding.frames else (finding.subject, "")
 
 
-def gain(diagnosis: Diagnosis) -> str:
+def _gain(diagnosis: Diagnosis) -> str:
     count = sum(map(has_headline, diagnosis.findings))
     what = {1: "this", 2: "both"}.get(count, "them all")
-    return f"Fixing {what} would make the run about {times(diagnosis.speedup)} times as fast." if count else ""
+    return f"Fixing {what} would make the run about {times(diagnosis.speedup)} times as fast."
 
 
 def nothing_found(diagnosis: Diagnosis) -> str:

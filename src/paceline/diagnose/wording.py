@@ -53,4 +53,4 @@ def duration(seconds: float) -> str:
     for limit, unit, name in ((7200, 3600, "h"), (180, 60, "min"), (1, 1, "s")):
         if seconds >= limit:
             return f"{seconds / unit:.{int(seconds < 20 * unit)}f} {name}"
-    return f"{seconds * 1000:.{int(seconds < 0.02)}f} ms"
+    return f"{seconds * 1000:.{int(seconds < 0.02)}f} ms" if seconds else "no time"

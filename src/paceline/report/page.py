@@ -48,7 +48,6 @@ def _verdict(subject: Subject) -> Iterator[Markup]:
     parts: list[Content] = [tag("p", verdict.nothing_found(diagnosis), class_="claim")] * (not diagnosis.findings)
     for title, findings in verdict.grouped(diagnosis):
         parts += [tag("p", title, class_="claim"), map(_finding, findings)]
-    parts += [tag("p", gain, class_="claim") if (gain := verdict.gain(diagnosis)) else None]
     yield tag("div", parts, class_="verdict " + ("found" if diagnosis.findings else "healthy" * diagnosis.judged))
     ranks = f"{diagnosis.world} rank{'s' * (diagnosis.world != 1)}"
     extent = verdict.extent(diagnosis) if diagnosis.steps else ""

@@ -68,7 +68,7 @@ def timeline(examined: Examined) -> tuple[str, Markup]:
     """With its caption. It is long enough to show the costliest period three times."""
     recording, rows, names = examined.recording, Rows(examined), in_order(examined.parts)
     assert recording is not None
-    period = next((finding.period for finding in examined.diagnosis.findings if finding.period), 0)
+    period = examined.diagnosis.period or 0
     shown = slice(-min(max(3 * period, _LEAST_STEPS), _MOST_STEPS), None)
     places = [recording.ranks.index(rank) for rank in rows.ranks]
     took = recording.took[places, shown]

@@ -46,7 +46,9 @@ class Subject:
     def of(cls, run: Run, number: int | None) -> Self:
         attempt, live = chosen_attempt(run, number), is_locked(run.path)
         examined, record = examine(attempt, live), attempt.record()
-        curves = dict(_recorded_curves(examined.recording)) if examined.recording else {}
+        curves = (
+            dict(_recorded_curves(examined.recording, examined.diagnosis.period or 1)) if examined.recording else {}
+        )
         if run.is_watched():
             state = "interrupted" if record["state"] == "running" and not live else record["state"]
             settings = {"command": _without_secrets(record["command"]), "folder": record["cwd"]}
@@ -57,10 +59,11 @@ class Subject:
         return cls(str(run), state, examined, curves, _previews(run.previews), _settings(summary, record))
 
 
-def _recorded_curves(recording: Recording) -> Iterator[tuple[str, Curve]]:
-    # Half a second at a time, or the curve would show each periodic stall and no trend.
+def _recorded_curves(recording: Recording, period: int) -> Iterator[tuple[str, Curve]]:
+    # Over whole periods and at least half a second, or the curve would show each stall and no trend.
     seconds = recording.took.mean(0)
-    _, parts = np.unique((seconds.cumsum() - seconds) // max(recording.wall / 200, 0.5), return_inverse=True)
+    length = period * np.ceil(recording.steps.sum() * max(1 / 200, 0.5 / max(recording.wall, 1e-9)) / period)
+    _, parts = np.unique((recording.steps.cumsum() - 1) // length, return_inverse=True)
     steps = np.bincount(parts, recording.steps)
     first = recording.ends[0] - recording.steps[0]
     yield "Steps a second", (first + steps.cumsum(), steps / np.bincount(parts, seconds).clip(1e-9))
@@ -100,7 +103,8 @@ def _settings(summary: dict[str, Any], attempt: dict[str, Any]) -> dict[str, str
         "hardware": attempt["hardware"],
     }
     for name, value in (summary["config"] | attempt["execution"]).items():
-        settings[flag(name)] = "(hidden)" if _SECRET.search(name) and isinstance(value, str) else str(value)
+        if value is not None:
+            settings[flag(name)] = "(hidden)" if _SECRET.search(name) and isinstance(value, str) else str(value)
     for name, choice in attempt["choices"].items():
         settings[flag(name)] = f"{choice['value']} ({choice['reason']})"
     return settings | attempt["versions"]

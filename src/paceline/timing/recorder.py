@@ -50,8 +50,8 @@ class Recorder:
     def _keep_writing(self) -> None:
         while not self._closing.is_set():
             with suppress(Exception):  # a full disk may cost the recording, but not the run
-                stalled, gpu = self.spans.seconds_in_step(), "gpu" in self.gauges.noted
-                self._pulse.beat(self.spans.step, stalled, self.sampler.calls, gpu)
+                self.sampler.on_gpu = "gpu" in self.gauges.noted
+                self._pulse.beat(self.spans.step, self.spans.seconds_in_step(), self.sampler.calls, self.sampler.on_gpu)
             self._closing.wait(_WRITE_SECONDS)
             with suppress(Exception):
                 self._write()

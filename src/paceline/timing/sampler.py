@@ -1,4 +1,4 @@
-"""A thread that looks at another thread's stack about 60 times a second.
+"""A thread that looks at another thread's stack about 30 times a second.
 
 Ticks lie on a jittered grid, so they don't fall in step with a loop. C code that holds the GIL keeps the sampler out
 until it returns. The stack is then still on that line, and gets every tick that has passed.
@@ -16,7 +16,7 @@ from types import FrameType
 
 from .stacks import Call, Stack, StackReader
 
-TICK_SECONDS = 0.016
+TICK_SECONDS = 0.032  # where every core is busy, a sample costs the step about 0.15 ms
 _LATE_SECONDS = 0.012  # Python code gives up the GIL after 5 ms
 
 
@@ -25,6 +25,7 @@ class Sampler:
 
     def __init__(self, sampled: Callable[[Stack, int], None], span: Callable[[], str] = str) -> None:
         self.thread = threading.get_ident()
+        self.on_gpu = False
         self.reader = StackReader()
         self.calls: list[Call] = []  # of the newest sample
         self._sampled, self._span, self._stopped = sampled, span, False
@@ -54,10 +55,10 @@ class Sampler:
                 continue
 
     def _sample(self, ticks: int, late: bool) -> None:
-        self.calls = calls_of(lambda thread: thread == self.thread)
+        self.calls = calls_of(self.thread.__eq__)
         stack = self.reader.read(self.calls, self._span(), late)
-        if stack.phase == "backward" and not stack.inside:
-            # On a GPU, hooks and custom functions run on a thread that Python didn't start.
+        if stack.phase == "backward" and not stack.inside and self.on_gpu:
+            # There, hooks and custom functions run on a thread that Python didn't start.
             pythons = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
             if hook := calls_of(lambda thread: thread not in pythons):
                 self.calls = hook + self.calls
@@ -76,13 +77,14 @@ def calls_of(is_wanted: Callable[[int], bool]) -> list[Call]:
     if pausing:
         gc.disable()
     try:
-        calls = []
-        frame: FrameType | None = next((f for thread, f in sys._current_frames().items() if is_wanted(thread)), None)
+        calls, frames = [], sys._current_frames()
+        frame: FrameType | None = frames.get(next(filter(is_wanted, frames), 0))
         while frame:
             calls.append((frame.f_code, frame.f_lasti, frame.f_globals))
             frame = frame.f_back
         return calls
     finally:
+        frames = {}
         if pausing:
             gc.enable()
 

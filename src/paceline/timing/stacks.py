@@ -27,7 +27,9 @@ class Stack(NamedTuple):
 
 class StackReader:
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Marks, dict[int, int], CodeType]] = {}  # holding the code keeps its id from being reused
+        self._known: dict[
+            int, tuple[Marks, dict[int, int], CodeType]
+        ] = {}  # holding the code keeps its id from being reused
         self.layer = 0  # tells which module's forward the last stack was in, if any
 
     def read(self, calls: Iterable[Call], span: str = "", late: bool = False) -> Stack:
