@@ -62,6 +62,7 @@ def test_every_orientation_of_an_image_that_is_not_square(orientation, kind):
     [
         (Image.new("I;16", (4, 4), 0x4040), "PNG", (64, 64, 64)),
         (Image.new("F", (4, 4), 0.2), "TIFF", (51, 51, 51)),
+        (Image.new("I", (4, 4), 51), "TIFF", (51, 51, 51)),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF", (255, 0, 0)),
         (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG", (255, 255, 255)),
         (Image.new("LA", (4, 4), (0, 51)), "PNG", (204, 204, 204)),

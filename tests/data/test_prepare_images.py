@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import tarfile
@@ -139,9 +140,20 @@ def test_damage_is_refused_by_name():
 
 def test_folders_named_as_splits_are_the_splits():
     write_images("data/train", each=4), write_images("data/val", each=2), write_images("data/test", each=1)
-    assert prepared("data")["classes"] == CLASSES
+    shutil.copy("data/test/red/000.png", "data/stray.png")
+    Path("data/metadata.parquet").write_bytes(b"captions")
+    Path("data/gone.png").symlink_to("nothing")
+    assert prepared("data").items() >= {"classes": CLASSES, "skipped": 1}.items()
     members = split_members(Store(Path("prepared")), DrawOptions())
-    assert {name: len(numbers) for name, numbers in members.items()} == {"train": 12, "valid": 6, "all": 21}
+    assert {name: len(numbers) for name, numbers in members.items()} == {"train": 12, "valid": 6, "all": 22}
+
+
+def test_a_subfolder_may_have_the_name_of_a_class():
+    for outer, inner in itertools.product(CLASSES, CLASSES[:2]):
+        Path("images", outer, inner).mkdir(parents=True)
+        Image.new("RGB", (28, 24), outer).save(f"images/{outer}/{inner}/one.png")
+    prepared("images")
+    assert contents()[1] == [0, 0, 1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("crop_area", [1, 0.3])

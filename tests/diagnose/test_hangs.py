@@ -37,6 +37,15 @@ def test_an_endless_loop_is_announced_with_its_stack_and_found_again_after_a_kil
     assert blamed() == ("hang", 1, guilty())
 
 
+def test_a_name_that_every_step_has_excuses_nothing(impatient):
+    command = script("while rank == 1 and step == 9: pass  # guilty")
+    text = Path("train.py").read_text().replace("main(rank, world):", "train_generator(rank, world):")
+    Path("train.py").write_text(text.replace("(main,", "(train_generator,"))
+    with background("watch", "--out", "run", "--", *command):
+        wait_for_stall(5)
+        assert blamed() == ("hang", 1, guilty())
+
+
 def test_ranks_in_different_collectives(impatient):
     odd = "if rank == 1 and step == 9:\n    dist.broadcast(torch.ones(1), 0)  # guilty"
     with background("watch", "--out", "run", "--", *script(odd)):
@@ -69,3 +78,4 @@ def test_a_long_evaluation_or_compile_is_no_hang(work, impatient):
     with background("watch", "--out", "run", "--", *script(f"if rank == 0 and step == 9:\n    {work}")):
         wait_for_stall(5)
         assert findings() == []
+        assert "no step had ended" in cli("diagnose", "run").out

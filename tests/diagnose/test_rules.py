@@ -10,6 +10,8 @@ from paceline.timing import log
 
 
 def diagnosed(path="run"):
+    assert cli("diagnose", path).out
+    assert cli("report", path).out
     return cli("diagnose", path, "--json").json()
 
 
@@ -81,6 +83,13 @@ def test_what_all_ranks_do_has_no_culprit(phase, kind):
     job = Job("run")
     job.write(100, lambda rank, step: {job.stack(phase, 5): 0.3 * (step % 8 == 0)})
     assert top() == (kind, None, ["train.py:5"])
+
+
+@pytest.mark.parametrize(("call", "count"), [("scipy.linalg.sqrtm", 1), ("torch.nn.functional.mse_loss", 0), ("", 0)])
+def test_a_line_in_every_step_is_side_work_only_if_it_shows_itself_to_be(call, count):
+    job = Job("run")
+    job.write(100, lambda rank, step: {job.stack("other", 6, call): 0.05})
+    assert len(diagnosed()["findings"]) == count
 
 
 def test_start_up_and_what_happens_once_are_not_findings():

@@ -53,10 +53,11 @@ def test_streams_and_status_pass_through():
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_is_passed_on(number):
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once(number, send):
     with background("watch", "--out", "run", "--", *PYTHON, COUNTING, int(number)) as job:
         wait_until(lambda: "ready" in Path("background.log").read_text())
-        job.send_signal(number)
+        send(job.pid, number)
         assert job.wait(30) == 41
 
 
@@ -82,6 +83,21 @@ def test_a_python_without_paceline_is_recorded_and_a_second_life_is_a_second_att
     command = ["other/bin/python", script(batches="torch.randn(int(sys.argv[1]), 2, 4)", world=1)[1]]
     watch(["sh", "-c", '"$@" 9; "$@" 13', "sh", *command], env=env)
     assert [cli("diagnose", "run", "--json", *flags).json()["steps"] for flags in (["--attempt", 1], [])] == [6, 10]
+
+
+def test_a_ranks_helper_is_no_rank_and_torchscript_still_knows_backward():
+    before = """
+        @torch.jit.script
+        def scripted(x):
+            torch.autograd.backward([x.sum()])
+    """
+    helper = """
+        if step == 4 and not os.fork():
+            net(batch).sum().backward()
+            os._exit(0)
+    """
+    watch(script(helper, before, "torch.randn(9, 2, 4)", world=1))
+    assert [path.name for path in Path("run/attempts").iterdir()] == ["001"]
 
 
 def test_a_recorder_that_cant_write_doesnt_take_the_script_down():

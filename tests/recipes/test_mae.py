@@ -90,7 +90,8 @@ def test_the_probes_equal_scikit_learns():
 
 def test_eval_probes_other_images_by_the_names_of_their_classes():
     write_images()
-    cli(*TINY)
+    cli(*TINY, "--limit", 50)
+    assert cli("eval", "run", "--data", "images", "--json").json()["count"] == 60
     scores = cli("eval", "run", "--data", Path(write_images("other", each=5)), "--json").json()
     assert (scores["linear_probe_accuracy"], scores["probe_scored_on"], scores["count"]) == (1, 15, 15)
     Path("other/red").rename("other/pink")

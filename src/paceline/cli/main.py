@@ -33,6 +33,7 @@ _REMEDIES = {
     errno.EACCES: (2, "Change its permissions, or use another path."),
     errno.EROFS: (2, "Use a path that can be written to."),
     errno.ENOTDIR: (2, "Check the path."),
+    errno.EEXIST: (2, "Use a path that isn't a file."),
     errno.EISDIR: (2, "Name a file."),
 }
 

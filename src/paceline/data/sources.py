@@ -54,8 +54,11 @@ def find_files(sources: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(each_file(sources)))
 
 
-def each_file(sources: Sequence[str]) -> Iterator[Path]:
-    """Those files one by one, for when there may be millions. One that is named twice comes twice."""
+def each_file(sources: Sequence[str], dangling: bool = False) -> Iterator[Path]:
+    """Those files one by one, for when there may be millions. One that is named twice comes twice.
+
+    `dangling` includes links to nothing.
+    """
     for source in sources:
         path, empty = Path(source).expanduser(), True
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -64,7 +67,7 @@ def each_file(sources: Sequence[str]) -> Iterator[Path]:
         for match in matches:
             if not match.is_dir() and not match.is_file():
                 raise UserError(f"{match} is not a regular file. Save the data to a file, and give that.")
-            for file in _walk(match) if match.is_dir() else [match]:
+            for file in _walk(match, dangling) if match.is_dir() else [match]:
                 empty = False
                 yield file.absolute()
         if empty:
@@ -77,7 +80,7 @@ def root_of(source: str) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def _walk(folder: Path, dangling: bool) -> Iterator[Path]:
     """A folder's files, leaving out hidden ones and whatever paceline itself has written there."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -87,7 +90,8 @@ def _walk(folder: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         folders[:] = sorted(filter(visible, folders))
-        yield from (path for name in sorted(filter(visible, names)) if (path := Path(parent, name)).is_file())
+        paths = (Path(parent, name) for name in sorted(filter(visible, names)))
+        yield from (path for path in paths if path.is_file() or (dangling and not path.exists()))
 
 
 def visible(name: str) -> bool:

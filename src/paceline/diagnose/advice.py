@@ -29,7 +29,8 @@ def fix_for(cause: Cause, site: Site, in_workers: bool, ours: bool) -> str:
             "Give the ranks equal work, such as batches of equal tokens. If they have that, check this one's hardware."
         )
     if site.task == "evaluate" or (site.phase == "forward" and cause.occasional and site.call):
-        return "Evaluate less often or on less data" + (", or share it among all ranks." if cause.culprits else ".")
+        shared = ", or share it among all ranks" * bool(cause.culprits)
+        return f"If this is an evaluation, do it less often or on less data{shared}."
     if site.phase in _BY_PHASE:
         return _BY_PHASE[site.phase]
     if site.phase in ("forward", "backward"):

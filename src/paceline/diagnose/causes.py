@@ -5,6 +5,7 @@ user's calls is searched for the outermost that only some ranks make, or that or
 is a line, or the model as a whole, that takes longer on some ranks.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,8 @@ _KNOWN = {"gc": "gc", "compile": "recompile", "input": "input"}
 # Shares of the wall time: the least that is looked at, that stands alone, and that gets its own line within a call.
 _LOOKED_AT, _ALONE, _OWN_LINE = 0.01, 0.05, 0.08
 _DEVIATIONS = 3.0  # of the sampling error, for a difference between ranks to count
+_SIDE_LIBRARIES = r"(scipy|sklearn|skimage|pandas|numpy|np|cv2|nltk|sacrebleu|pickle|hashlib|zlib|yaml|re|copy)\."
+_SIDE_FUNCTIONS = r"_?(log(_(metric|step|stat|image|scalar|result)s?)?$|plot|draw|upload|report|save|write|dump)"
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Search:
         self._open = ~accounts.cleared  # the sites that may yet be blamed
         self._paths = list(map(path_of, self._recording.sites))
         self._in_loop = accounts.where(is_plain_backward)
+        # If not, a function that is named as though it evaluated, such as evaluate_actions, is the training itself.
+        self._trains_elsewhere = self._is_large(accounts.where(lambda s: s.phase == "forward" and not s.task), 0.02)
 
     def causes(self) -> list[Cause]:
         causes = [*self._known(), *self._descend(list(range(len(self._paths))), 0)]
@@ -97,7 +102,7 @@ class Search:
             return
         if culprits := self._slower(self._recording.totals @ sites, 1.3):
             yield self._cause("straggler", sites, culprits)
-        elif site.phase in ("save", "log") or site.task or "dump" in site.code:
+        elif is_not_training(site) or (site.task and self._trains_elsewhere):
             yield self._cause("side_work", sites, [])
 
     def _slow_ranks(self, causes: list[Cause]) -> Iterator[Cause]:
@@ -137,6 +142,16 @@ class Search:
         excess, error = totals - usual(totals), np.sqrt((totals + usual(totals)) * self._recording.tick)
         slower = (totals > factor * usual(totals)) & (excess > _DEVIATIONS * error) & (excess >= excess.max() / 2)
         return [int(rank) for rank in np.argsort(-totals) if slower[rank]] if self._accounts.together else []
+
+
+def is_not_training(site: Site) -> bool:
+    """Whether it shows itself to be something else. A line of the loop that doesn't may be computing the loss."""
+    if site.phase != "other":
+        return site.phase in ("save", "log")
+    by_call = re.match(_SIDE_LIBRARIES, site.call) or re.search(
+        rf"\b{_SIDE_LIBRARIES}|\(range\(", site.code * (not site.call)
+    )
+    return bool(by_call) or any(re.match(_SIDE_FUNCTIONS, frame.function) for frame in site.frames[:2])
 
 
 def path_of(site: Site) -> tuple[Hashable, ...]:

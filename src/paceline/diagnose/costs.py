@@ -24,7 +24,7 @@ class Costs:
         # The slowest of many noisy ranks looks slower than it is. No more can be lost than was worked or waited.
         self._scale = min(1.0, (own + waiting.mean()) / charged) if charged else 1.0
         unexplained = waiting.mean() - (charged * self._scale - own)
-        self.communication = max(min(waiting.min(), unexplained), 0) / self._wall
+        self.communication = float(max(min(waiting.min(), unexplained), 0) / self._wall)
 
     def share(self, cause: Cause) -> float:
         return min(float(cause.seconds[self._slowest].sum() * self._scale / self._wall), 1.0)

@@ -66,6 +66,16 @@ def find_hang(pulses: list[Pulse], folder: Path, earlier_seconds: float = 0) -> 
     )
 
 
+def pause_notes(pulses: list[Pulse]) -> list[str]:
+    """Where the ranks are in a long pause that doesn't yet count as a hang."""
+    running = [pulse for pulse in pulses if pulse.step]
+    if (stalled := min((pulse.stalled_s for pulse in running), default=0)) < PROMPT:
+        return []
+    places = Counter(map(_place, running)).most_common(3)
+    where = (f"{named([pulse.rank for pulse in running if _place(pulse) == at])} in {at}" for at, _ in places)
+    return [f"When last seen, no step had ended for {duration(stalled)}, with {'; '.join(where)}."]
+
+
 def _is_waiting(pulse: Pulse, now: float) -> bool:
     if pulse.stopped or not may_wait(pulse.site, pulse.gpu):
         return False
@@ -100,7 +110,9 @@ def _among_waiting(pulses: list[Pulse]) -> Hang:
 
 def _place(pulse: Pulse) -> str:
     site = pulse.site
-    name = site.call.rpartition(".")[2] if site.phase == "peers" else site.phase
+    name = site.call.rpartition(".")[2] if site.phase == "peers" else site.task or site.phase
+    if name == "other" and site.frames:
+        name = site.frames[0].function
     return f"{name or 'a collective'} at {site.frames[0]}" if site.frames else name or "a collective"
 
 

@@ -13,7 +13,7 @@ from paceline.diagnose import resources
 from paceline.diagnose.blame import finding_for
 from paceline.diagnose.causes import Search
 from paceline.diagnose.costs import Costs, speedup
-from paceline.diagnose.hangs import find_hang
+from paceline.diagnose.hangs import find_hang, pause_notes
 from paceline.diagnose.verdict import short_verdict
 from paceline.diagnose.waiting import Accounts
 from paceline.diagnose.wording import named
@@ -59,6 +59,8 @@ def examine(attempt: Attempt, live: bool) -> Examined:
     earlier = diagnosis.seconds + diagnosis.startup_seconds
     if not has_ended and (hang := find_hang(pulses, attempt.path, earlier)):
         diagnosis = replace(diagnosis, findings=[hang, *diagnosis.findings])
+    elif not has_ended:
+        diagnosis = replace(diagnosis, notes=diagnosis.notes + pause_notes(pulses))
     return Examined(diagnosis, recording, parts)
 
 

@@ -13,25 +13,23 @@ PARTS = ("input", "copy", "forward", "backward", "optimizer", "waiting")  # any 
 
 
 def short_verdict(diagnosis: Diagnosis) -> str:
-    if not diagnosis.findings:
-        return f"{nothing_found(diagnosis)} {_shares(mean_shares(diagnosis))}".strip()
-    lines = []
+    lines = [] if diagnosis.findings else [f"{nothing_found(diagnosis)} {_shares(mean_shares(diagnosis))}".strip()]
     for title, findings in grouped(diagnosis):
         if findings and findings[0].kind == "hang":
             lines += hang_lines(findings[0])
             continue
         rows = [(*place(finding), cost(finding)) for finding in findings if finding.frames or finding.subject]
         lines += [title, *_aligned(rows)]
-    return _printable(lines)
+    return _printable(lines + diagnosis.notes)
 
 
 def long_verdict(diagnosis: Diagnosis) -> str:
-    lines = [short_verdict(diagnosis) if diagnosis.findings else nothing_found(diagnosis), *diagnosis.notes]
+    lines = [short_verdict(diagnosis)] if diagnosis.findings else [nothing_found(diagnosis), *diagnosis.notes]
     for number, finding in enumerate((finding for finding in diagnosis.findings if finding.kind != "hang"), 1):
         lines += ["", f"{number}. {finding.claim}"]
         lines += [f"   {frame}, in {frame.function}: {frame.code}" for frame in finding.frames[:3]]
         lines += [f"   Evidence: {finding.evidence}", f"   Fix: {finding.fix}"]
-        lines += [f"   Gain: about {times(finding.speedup)} times as fast."] * (finding.share > 0)
+        lines += [f"   Gain: about {times(finding.speedup)} times as fast."] * bool(finding.share)
     if diagnosis.steps:
         lines += ["", extent(diagnosis), *_breakdown(diagnosis)]
     if diagnosis.lines:

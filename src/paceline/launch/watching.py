@@ -17,7 +17,6 @@ from paceline.core.run import FORMAT, Attempt, Run
 from paceline.timing import startup
 
 _PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-_FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 
 
 @contextmanager
@@ -46,12 +45,12 @@ def run_command(run: Run, attempt: Attempt, command: Sequence[str]) -> int:
     path = os.pathsep.join(filter(None, [str(run.hook), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, startup.ATTEMPT: str(attempt.path)}
     early: list[int] = []
-    process = None
+    process, witness = None, _Witness()
 
     def pass_on(number: int, _: object) -> None:
         if process is None:
             early.append(number)
-        elif number not in _FROM_THE_KEYBOARD or not _has_keyboard():  # or the command has had it already
+        elif not witness.has_had(number) or _has_left_our_group(process.pid):
             process.send_signal(number)
 
     numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
@@ -67,6 +66,7 @@ def run_command(run: Run, attempt: Attempt, command: Sequence[str]) -> int:
     finally:
         for signalled, handler in before.items():
             signal.signal(signalled, handler)
+        witness.close()
     with suppress(OSError, ValueError, UserError):  # the command's status counts for more than our record of it
         *earlier, last = (later for later in run.attempts() if int(later.path.name) >= int(attempt.path.name))
         for restarted in earlier:
@@ -75,9 +75,33 @@ def run_command(run: Run, attempt: Attempt, command: Sequence[str]) -> int:
     return status
 
 
-def _has_keyboard() -> bool:
-    with suppress(OSError), Path("/dev/tty").open() as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+class _Witness:
+    """An idle child, which tells a signal to the whole job from one to us alone.
+
+    A terminal or a scheduler signals every process, and a script may take a second signal to mean "don't save".
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    def has_had(self, number: int) -> bool:
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(0.1)
+            self.close()
+            self._process = self._start()
+            return status == -number
+        return False
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(["sh", "-c", "ulimit -c 0; exec cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
+
+
+def _has_left_our_group(pid: int) -> bool:
+    with suppress(OSError):
+        return os.getpgid(pid) != os.getpgrp()
     return False
 
 

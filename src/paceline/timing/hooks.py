@@ -36,6 +36,8 @@ class Hooks:
         os.register_at_fork(after_in_child=self._reset)
         importlib.import_module("torch.optim.optimizer").register_optimizer_step_post_hook(self._after_optimizer)
         _wrap(torch.autograd, "backward", self._backward)
+        with suppress(Exception):  # TorchScript knows that function by its identity
+            torch.jit._builtins._register_builtin(torch.autograd.backward, "aten::backward")
         _wrap(torch.utils.data._utils.worker, "_worker_loop", self._worker_loop)
         if torch.distributed.is_available():
             _wrap(torch.distributed, "init_process_group", self._init_process_group)
@@ -48,7 +50,7 @@ class Hooks:
 
     def _init_process_group(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
         result = original(*arguments, **options)
-        self._claim()
+        self._claim(has_joined=True)
         return result
 
     def _backward(self, original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -95,8 +97,9 @@ class Hooks:
                 if recorder:
                     recorder.write()
 
-    def _claim(self) -> Recorder | None:
-        if not self._claimed:
+    def _claim(self, has_joined: bool = False) -> Recorder | None:
+        """A rank's child is its helper, unless it joins a process group of its own."""
+        if not self._claimed and (has_joined or _WORKERS not in os.environ):
             self._claimed = True
             try:
                 self._recorder = self._new_recorder()
@@ -109,8 +112,11 @@ class Hooks:
     def _new_recorder(self) -> Recorder:
         """A rank that has been here before, as after a restart by torchrun, starts the next attempt."""
         (rank, world), folder = self._place(), self._attempt
+        parents = Path(os.environ[_WORKERS]).parent if _WORKERS in os.environ else None
         while True:
             try:
+                if parents and folder <= parents:
+                    raise FileExistsError
                 recorder = Recorder(folder, Spans(self._began), rank, world)
             except FileExistsError:
                 folder = folder.with_name(f"{int(folder.name) + 1:03d}")

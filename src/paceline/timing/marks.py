@@ -33,7 +33,8 @@ _LIBRARY = {
 }
 # Patterns for the name of a function of the user's.
 _OWN = {
-    "input": r"_*(get|next|load|read|fetch|make|sample)_\w*(batch|data|sample|image)(e?s)?$|__getitems?__|\w*collate",
+    "input": r"_*(get|next|load|read|fetch|make|generate|sample)_((next|train|random|mini)_?)?(batch|data|sample|image)"
+    r"(e?s)?$|__getitems?__|\w*collate",
     "forward": r"(forward|training_step|compute_loss)$",
     EVALUATE: r"(?!.*train)(\w*_)?(eval|evaluate|evaluation|val|valid|validate|validation|estimate_loss)(_|$)",
 }

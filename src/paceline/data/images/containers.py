@@ -49,6 +49,8 @@ class Container:
             yield Entry("", self.path.read_bytes())
         except PermissionError:
             yield Entry("", b"", fault="you have no permission to read it")
+        except FileNotFoundError:
+            yield Entry("", b"", fault="it is a link to nothing")
 
     def read(self, place: int, size: int) -> bytes:
         with self.path.open("rb") as file:
@@ -177,6 +179,8 @@ def container_for(path: Path) -> Container | None:
     """None for a file that holds no images, such as a caption."""
     if path.suffix.lower() in SUFFIXES:
         return Container(path)
+    if path.name == "metadata.parquet":  # captions, in Hugging Face's layout of a folder
+        return None
     kind = {".tar": Tar, ".tgz": Tar, ".zip": Zip, ".parquet": Parquet}.get(inner_suffix(path))
     return kind(path) if kind else None
 

@@ -88,7 +88,9 @@ def _eight_bits(image: "Image") -> "Image":
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.asarray(image)
-    white = 65535 if image.mode != "F" else 1 if np.nanmax(values) <= 1 else 255
+    # Only 16-bit files say what white is. For the others it is the least of the usual values that holds the image.
+    usual = (65535,) if image.mode.startswith("I;16") else (1, 255, 4095, 65535)
+    white = next((value for value in usual if np.nanmax(values) <= 1.01 * value), np.nanmax(values))
     grey = np.nan_to_num(values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
     grey[values == image.info.get("transparency", np.nan)] = 255
     return pillow().fromarray(grey)

@@ -4,6 +4,7 @@ An image's folder is the list of names that lead to it from the source, through 
 archive states outright stands in place of the folders within it.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ Folder = Sequence[str]
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "valid")
+_MOST_STRAYS = 3  # folders beside the splits, such as unlabeled/
 
 
 def split_named(name: str) -> str | None:
@@ -19,10 +21,11 @@ def split_named(name: str) -> str | None:
 
 
 def splits_of(folders: Sequence[Folder]) -> list[str] | None:
-    """The split of each folder. None unless they all name one, since a class may well be called "train"."""
-    named = [[split for name in folder if (split := split_named(name))] for folder in _trimmed(folders)]
-    splits = [names[0] for names in named if names]
-    return splits if len(splits) == len(folders) and "train" in splits and len(set(splits)) > 1 else None
+    """The split of each folder, or "" for a stray one. None without splits: a class may well be called "train"."""
+    trimmed = _trimmed(folders)
+    splits = [next(filter(None, map(split_named, folder)), "") for folder in trimmed]
+    strays = {tuple(folder[:1]) for folder, split in zip(trimmed, splits, strict=True) if not split}
+    return splits if "train" in splits and len(set(splits) - {""}) > 1 and len(strays) <= _MOST_STRAYS else None
 
 
 def classes_of(folders: Sequence[Folder]) -> list[str]:
@@ -36,7 +39,13 @@ def classes_of(folders: Sequence[Folder]) -> list[str]:
 def labels_of(folders: Sequence[Folder], classes: Sequence[str]) -> list[int]:
     """Each folder's place among `classes`, or -1."""
     places = {name: place for place, name in enumerate(classes)}
-    return [next((places[name] for name in reversed(folder) if name in places), -1) for folder in folders]
+    folders = [[name for name in folder if not _is_archive(name)] for folder in folders]
+    levels = [set(names) & set(places) for names in itertools.zip_longest(*folders)]
+    level = max(range(len(levels)), key=lambda depth: len(levels[depth]), default=0)  # others may share their names
+    return [
+        next((places[n] for n in (*folder[level : level + 1], *reversed(folder)) if n in places), -1)
+        for folder in folders
+    ]
 
 
 def archive_name(file: str) -> str:

@@ -32,7 +32,7 @@ class Listing:
         self._root = Path(os.path.commonpath(list(map(root_of, sources))))
         digest, self._kinds = hashlib.sha256(), set()
         for container, folder in self._walk():
-            status = container.path.stat()
+            status = container.path.stat() if container.path.exists() else container.path.lstat()
             digest.update(ascii((str(container.path), folder, status.st_size, status.st_mtime_ns)).encode())
             self._kinds.add(_is_held_out(folder))
         self.digest = digest.hexdigest()
@@ -63,8 +63,8 @@ class Listing:
 
     def _walk(self) -> Iterator[tuple[Container, tuple[str, ...]]]:
         depth = len(self._root.parts)
-        for path in each_file(self._sources):
-            if container := container_for(path):
+        for path in each_file(self._sources, dangling=True):
+            if (container := container_for(path)) and (type(container) is Container or path.exists()):
                 own = () if type(container) is Container else (archive_name(path.name),)
                 yield container, (*path.parts[depth:-1], *own)
 

@@ -85,6 +85,8 @@ class Diffusion(ImageRecipe):
     def sample(self, model: UNet, options: DiffusionSampling) -> None:
         folder, grid = output_paths(options.out)
         label = self._label(options.prompt)
+        if self.conditions and not self.config.label_dropout and options.guidance != 1:
+            say("Note: the model was trained with --label-dropout 0, so it is sampled without guidance.")
         drawn: list[Tensor] = []
         shown = set(np.linspace(0, self._steps(options), _STRIP_COLUMNS).round().tolist())
         for numbers in in_pieces("Sampling", range(options.count), _AT_ONCE):

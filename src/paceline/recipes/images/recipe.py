@@ -1,5 +1,6 @@
 """The base of the image recipes: `--data` may be raw or prepared, and the run keeps the names of the classes."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -52,7 +53,7 @@ class ImageRecipe(Recipe):
             members = split_members(store, self.config)
             write_json(self.assets / CLASSES, {"format": _FORMAT, "classes": classes_in(store, members["train"])})
             if unused := len(members["all"]) - len(members["train"]) - len(members["valid"]):
-                say(f"Note: {unused:,} test images are left out. Score them with: paceline eval RUN --data THEIR_PATH")
+                say(f"Note: {unused:,} test or stray images are left out. Score them with paceline eval --data.")
 
     def store(self) -> Store:
         store, least, most = Store(prepared_folder(self)), self.config.shape, self.config.stored_shape
@@ -73,7 +74,8 @@ class ImageRecipe(Recipe):
         members = split_members(store, self.config)[split]
         return self.dataset(store, members, self.config, self.classes, augmented=split == "train")
 
-    def eval_data(self) -> list[Any]:
+    def eval_data(self, limit: int | None = None) -> list[Any]:
+        self.config = dataclasses.replace(self.config, limit=limit)
         self.prepare_data(new_run=True)
         return [self.data("all")]
 

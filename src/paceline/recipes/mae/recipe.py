@@ -105,8 +105,8 @@ class Mae(ImageRecipe):
 
     def _given(self, data: str, count: int, scratch: str) -> Images:
         other = copy.copy(self)
-        other.config, other.data_cache = updated(self.config, {"data": data, "limit": count}), Path(scratch)
-        return other.eval_data()[0]
+        other.config, other.data_cache = updated(self.config, {"data": data}), Path(scratch)
+        return other.eval_data(count)[0]
 
     def _reconstructions(
         self, model: MaskedAutoencoder, images: Images, indices: NDArray[np.int64], seed: int

@@ -1,0 +1,59 @@
+"""Telling work that may well take minutes, such as an evaluation, from a step that is stuck."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+from typing import Any
+
+from .stacks import Stack
+
+_NAMES = r"sampl(e|ing)|generat|predict|infer|metric|scor(e|ing)|bleu|(^|_)(test|fid)($|_)|sav(e|ing)|checkpoint|upload"
+_MOST_LINES = 1000
+
+
+class Patience:
+    def __init__(self) -> None:
+        self._training: set[tuple[str, int, str]] = set()  # the lines that lead to backward or the optimizer
+
+    def learn(self, stack: Stack) -> None:
+        if stack.phase in ("backward", "optimizer") and not stack.inside and len(self._training) < _MOST_LINES:
+            self._training.update(stack.frames)
+
+    def is_slow_by_nature(self, stack: Stack) -> bool:
+        if stack.task or stack.phase in ("compile", "save"):
+            return True
+        if stack.phase == "input":
+            return False
+        training = list(self._training)
+        around = {(file, name) for file, _, name in training}  # train_generator() holds every step, and says nothing
+        for file, line, name in stack.frames:
+            if (re.search(_NAMES, name) and (file, name) not in around) or _any_holds(_blocks(file)[0], line):
+                return True
+        loops = {(file, loop) for file, line, _ in training for loop in _blocks(file)[1] if line in loop}
+        has_left = not any(file == ours and line in loop for file, line, _ in stack.frames for ours, loop in loops)
+        return bool(loops) and has_left
+
+
+def _any_holds(blocks: list[range], line: int) -> bool:
+    return any(line in block for block in blocks)
+
+
+@functools.lru_cache(maxsize=64)
+def _blocks(file: str) -> tuple[list[range], list[range]]:
+    """The lines where a file turns gradients off, and those of its loops."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):
+        return [], []
+    without_gradients, loops = [], []
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.For, ast.While)):
+            loops.append(range(node.lineno, (node.end_lineno or 0) + 1))
+        elif isinstance(node, (ast.With, ast.FunctionDef)):
+            heads: list[Any] = node.items if isinstance(node, ast.With) else node.decorator_list
+            if any(re.search("no_grad|inference_mode", ast.dump(head)) for head in heads):
+                without_gradients.append(range(node.lineno, (node.end_lineno or 0) + 1))
+    return without_gradients, loops
