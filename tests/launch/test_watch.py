@@ -55,6 +55,7 @@ def test_streams_and_status_pass_through():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_arrives_once(number, send):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & would have it ignored
     with background("watch", "--out", "run", "--", *PYTHON, COUNTING, int(number)) as job:
         wait_until(lambda: "ready" in Path("background.log").read_text())
         send(job.pid, number)

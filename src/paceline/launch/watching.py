@@ -16,7 +16,7 @@ from paceline.core.lock import exclusive, foreign_file, is_locked
 from paceline.core.run import FORMAT, Attempt, Run
 from paceline.timing import startup
 
-_PASSED_ON = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 @contextmanager
@@ -53,10 +53,17 @@ def run_command(run: Run, attempt: Attempt, command: Sequence[str]) -> int:
         elif not witness.has_had(number) or _has_left_our_group(process.pid):
             process.send_signal(number)
 
-    numbers = [number for name in _PASSED_ON if signal.getsignal(number := signal.Signals[name]) != signal.SIG_IGN]
-    before: dict[int, Any] = {number: signal.signal(number, pass_on) for number in numbers}
+    before: dict[int, Any] = {number: signal.getsignal(number) for number in _PASSED_ON}
+
+    def listen(to_ignored: bool) -> None:
+        for number, handler in before.items():
+            if to_ignored or handler != signal.SIG_IGN:
+                signal.signal(number, pass_on)
+
+    listen(to_ignored=False)  # the command has to inherit what nohup has set
     try:
         process = subprocess.Popen(command, env=environment, close_fds=False)
+        listen(to_ignored=True)
         for signalled in early:
             process.send_signal(signalled)
         status = process.wait()

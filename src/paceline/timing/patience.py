@@ -5,9 +5,11 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import math
 import re
 from typing import Any
 
+from .rows import Row
 from .stacks import Stack
 
 _NAMES = r"sampl(e|ing)|generat|predict|infer|metric|scor(e|ing)|bleu|(^|_)(test|fid)($|_)|sav(e|ing)|checkpoint|upload"
@@ -16,11 +18,13 @@ _MOST_LINES = 1000
 
 class Patience:
     def __init__(self) -> None:
-        self._training: set[tuple[str, int, str]] = set()  # the lines that lead to backward or the optimizer
+        self._training: set[tuple[str, int, str]] = set()  # the lines of ordinary steps
+        self._quickest_us = math.inf
 
-    def learn(self, stack: Stack) -> None:
-        if stack.phase in ("backward", "optimizer") and not stack.inside and len(self._training) < _MOST_LINES:
-            self._training.update(stack.frames)
+    def learn(self, row: Row) -> None:
+        self._quickest_us = min(self._quickest_us, row.took_us)
+        if row.took_us <= 2 * self._quickest_us and len(self._training) < _MOST_LINES:
+            self._training.update(frame for stack in list(row.ticks) for frame in stack.frames)
 
     def is_slow_by_nature(self, stack: Stack) -> bool:
         if stack.task or stack.phase in ("compile", "save"):

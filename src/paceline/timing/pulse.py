@@ -27,7 +27,6 @@ class Pulse:
 
     def sampled(self, stack: Stack, layer: int) -> None:
         if stack != self._stack:
-            self._patience.learn(stack)
             self._stack, self._moved_at = stack, time.monotonic()
         if layer != self._layer or stack.phase == "compile":  # a model that runs is progress, even between steps
             self._layer, self._active_at = layer, time.monotonic()
@@ -37,6 +36,7 @@ class Pulse:
             self._steps += 1
             if self._steps > FIRST_STEPS:
                 self._longest_us = max(self._longest_us, row.took_us)
+                self._patience.learn(row)
             if len(self._seen) < _MOST_SEEN:
                 self._seen.update(list(row.ticks))
         if rows:
