@@ -170,7 +170,7 @@ def test_damage_costs_only_the_damaged_lines():
 
 
 def test_what_cant_be_diagnosed_is_refused():
-    assert "not a paceline run" in refused("diagnose", "nowhere")
+    assert "nothing at nowhere" in refused("diagnose", "nowhere")
     job = Job("run")
     assert "recorded nothing" in refused("diagnose", "run")
     job.write(2)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import kineto
 import pytest
 from playwright.sync_api import sync_playwright
 from simulation import Job
@@ -79,3 +80,12 @@ def test_a_run_of_ours_has_its_curves_previews_and_settings(opened):
 def test_a_run_of_one_step_still_gets_a_page(opened):
     cli("train", toy("Plain"), "--out", "run", "--steps", 1)
     assert "Too few steps" in opened("run").locator(".claim").text_content()
+
+
+def test_traces_get_a_page_with_their_kernels_as_text(opened):
+    for rank in range(2):
+        kineto.write(f"ranks/{rank}.json", [*kineto.training(), kineto.span("kernel", MARKUP, 1400, 9)], rank, 2)
+    page = opened("ranks")
+    assert page.locator(".claim").first.text_content() == "Waiting for data takes 30% of the run."
+    assert MARKUP in page.locator("td").all_text_contents()
+    assert page.locator("rect.compute").count() == 2

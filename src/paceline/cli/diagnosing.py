@@ -1,5 +1,6 @@
 """`watch`, `diagnose` and `report`. They read only files, so they import neither torch nor a run's recipe."""
 
+import glob
 import os
 import signal
 from contextlib import closing, suppress
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from paceline.cli.flags import parse, print_json, sources_among
+from paceline.core.config import number_range
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.files import write_atomically
@@ -16,8 +18,11 @@ from paceline.core.run import Run
 from paceline.core.values import updated
 from paceline.diagnose.alarm import Alarm
 from paceline.diagnose.run import chosen_attempt, examine, say_verdict
+from paceline.diagnose.traces.examine import Traces, examine_traces
+from paceline.diagnose.traces.tables import tables
 from paceline.diagnose.verdict import long_verdict
 from paceline.launch.watching import run_command, watched
+from paceline.readers.traces.sources import find_sources
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,9 @@ class Watching:
 @dataclass(frozen=True)
 class Diagnosing:
     attempt: int | None = None
-    """Which launch of the run to look at; the newest by default."""
+    """Which launch of a run to look at; the newest by default."""
+    window: str | None = None
+    """In traces: only the steps A-B, and the device work that they launched."""
     json: bool = False
     """Print the result as JSON."""
 
@@ -37,7 +44,7 @@ class Diagnosing:
 @dataclass(frozen=True)
 class Reporting(Diagnosing):
     out: str | None = None
-    """The page to write; by default report.html in the run, or comparison.html in the second of two."""
+    """The page to write; by default report.html in the run (for traces, here), or comparison.html in a second."""
 
 
 Flags = TypeVar("Flags", bound=Diagnosing)
@@ -71,35 +78,55 @@ def watch_command(arguments: list[str]) -> int:
 
 
 def diagnose_command(arguments: list[str]) -> None:
-    about = "Say why a run is slow or stuck: the rank, the line, the share and the gain. It may still be running."
-    (run,), flags = _runs("diagnose", about, arguments, Diagnosing(), most=1)
-    attempt = chosen_attempt(run, flags.attempt)
-    diagnosis = examine(attempt, is_locked(run.path)).diagnosis
+    about = "Say why a run is slow or stuck: the rank, the line and the gain. PATH is a run, traces or logs."
+    names, runs, flags = _subjects("diagnose", about, arguments, Diagnosing(), most=1)
+    if not runs:
+        traces = _traces(names, flags)
+        print_json(traces.as_json()) if flags.json else print(long_verdict(traces.diagnosis, tables(traces)))
+        return
+    attempt = chosen_attempt(runs[0], flags.attempt)
+    diagnosis = examine(attempt, is_locked(runs[0].path)).diagnosis
     if flags.json:
-        print_json({"run": str(run), "attempt": int(attempt.path.name)} | diagnosis.as_json())
+        print_json({"run": names[0], "attempt": int(attempt.path.name)} | diagnosis.as_json())
     else:
         print(long_verdict(diagnosis))
 
 
 def report_command(arguments: list[str]) -> None:
-    about = "Write one HTML page that opens offline. Given a run before a fix and one after, it compares them."
-    runs, flags = _runs("report", about, arguments, Reporting(), most=2)
+    about = "Write one HTML page that opens offline, about a run or traces. Given two runs, it compares them."
+    names, runs, flags = _subjects("report", about, arguments, Reporting(), most=2)
     from paceline.report.page import page
     from paceline.report.subject import Subject
+    from paceline.report.traces import trace_page
 
-    out = Path(flags.out or Path(runs[-1].name, "report.html" if len(runs) == 1 else "comparison.html")).expanduser()
+    default = Path(names[-1] if runs else "", "comparison.html" if len(runs) == 2 else "report.html")
+    out = Path(flags.out or default).expanduser()
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out is {out}, but must be a file that ends in .html.")
-    content = page([Subject.of(run, flags.attempt) for run in runs])
+    if runs:
+        content = page([Subject.of(run, flags.attempt) for run in runs])
+    else:
+        content = trace_page(names[0] + f" and {len(names) - 1} more" * (len(names) > 1), _traces(names, flags))
     out.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(out, content.encode(errors="replace"))
     print_json({"report": str(out)}) if flags.json else print(out)
 
 
-def _runs(command: str, about: str, arguments: list[str], defaults: Flags, most: int) -> tuple[list[Run], Flags]:
-    usage = f"{command} RUN" + " [RUN]" * (most - 1)
+def _traces(names: list[str], flags: Diagnosing) -> Traces:
+    return examine_traces(find_sources(names), number_range(flags.window, "--window") if flags.window else None)
+
+
+def _subjects(
+    command: str, about: str, arguments: list[str], defaults: Flags, most: int
+) -> tuple[list[str], list[Run], Flags]:
+    """The paths; the same as runs, unless they are traces; and the flags."""
     names, rest = sources_among(arguments, defaults)
-    flags = updated(defaults, parse(rest, usage, about, run=defaults)["run"])
-    if not 0 < len(names) <= most:
-        raise UserError(f"Name a run: paceline {usage}. To compare two: paceline report BEFORE AFTER")
-    return list(map(Run, names)), flags
+    flags = updated(defaults, parse(rest, f"{command} PATH...", about, run=defaults)["run"])
+    runs = [run for run in map(Run, names) if run.is_recorded()]
+    if missing := [name for name in names if not Path(name).expanduser().exists() and not glob.has_magic(name)]:
+        raise UserError(f"There is nothing at {missing[0]}. Give the --out of a train or watch command, or traces.")
+    if not names or len(runs) > most or 0 < len(runs) < len(names):
+        raise UserError(f"Give {command} one run, or only traces. To compare two runs: paceline report BEFORE AFTER")
+    if (runs and flags.window) or (not runs and flags.attempt is not None):
+        raise UserError("--window is for traces, and --attempt for a run. Leave it out.")
+    return names, runs, flags

@@ -9,8 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import tyro
-
 from paceline.core.config import flag
 from paceline.core.errors import UserError
 from paceline.core.values import field_types, suggestion
@@ -34,7 +32,8 @@ def leading(arguments: list[str], *names: str, usage: str) -> tuple[list[str], l
 
 def sources_among(arguments: list[str], settings: Any) -> tuple[list[str], list[str]]:
     """The words that are neither flags nor their values, wherever they stand; and the rest."""
-    switches = [flag(name) for name, kind in field_types(type(settings)).items() if kind is bool]
+    names = [name for name, kind in field_types(type(settings)).items() if kind is bool]
+    switches = [flag(prefix + name) for name in names for prefix in ("", "no_")]
     sources: list[str] = []
     others: list[str] = []
     for previous, word in itertools.pairwise(["", *arguments]):
@@ -61,6 +60,10 @@ def parse(arguments: list[str], usage: str, about: str, **groups: Any) -> dict[s
             if spelt not in known and spelt != "--help":
                 raise UnknownFlag(spelt, f"paceline {usage} has no flag {spelt}. {suggestion(spelt, known)}")
             given.add(known.get(spelt))
+    if set(arguments) <= {"--json"} and ("json" in owners or not arguments):  # tyro takes 0.2 s to start
+        return {group: {"json": True} if arguments and owners["json"] == group else {} for group in groups}
+    import tyro
+
     fields = []
     for group, settings in groups.items():
         lenient = unchecked(type(settings), **{name: getattr(settings, name) for name in field_types(type(settings))})

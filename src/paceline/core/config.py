@@ -5,6 +5,7 @@ and is free to change on resume. The docstring under a field is its `--help` tex
 """
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,6 +20,14 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def number_range(text: str, name: str) -> tuple[int, int]:
+    """From "A-B", or from "A" alone."""
+    match = re.fullmatch(r"\s*([0-9]+)(?:\s*-\s*([0-9]+))?\s*", text)
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise UserError(f"{name} is {text}, but must be a number, or a range that rises such as 10-12.")
+    return int(match[1]), int(match[2] or match[1])
 
 
 def check_range(settings: object, low: float, below: float = math.inf, *, names: str) -> None:
@@ -154,7 +163,11 @@ class Execution:
     """Steps between validations; 0 validates only at the end."""
     preview_every: int = 1000
     """Steps between previews, for a recipe that draws them; 0 draws only at the end."""
+    profile: str | None = None
+    """Record the steps A-B with torch's profiler, on every rank. SIGUSR2 records the next three at any time."""
 
     def __post_init__(self) -> None:
         check_range(self, 1, names="procs micro_batch stop_at")
         check_range(self, 0, names="workers save_every save_minutes keep eval_every preview_every")
+        if self.profile is not None:
+            number_range(self.profile, "--profile")

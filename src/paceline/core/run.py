@@ -31,6 +31,9 @@ class Run:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    def is_recorded(self) -> bool:
+        return self.exists() or self.is_watched()
+
     def is_watched(self) -> bool:
         return self.watch_file.is_file()
 
@@ -94,6 +97,7 @@ class Attempt:
         self.path = path
         self.file = path / "attempt.json"
         self.metrics = path / "metrics.jsonl"
+        self.traces = path / "traces"
 
     def record(self) -> dict[str, Any]:
         return read_record(self.file, FORMAT)

@@ -33,8 +33,6 @@ class Examined(NamedTuple):
 
 def chosen_attempt(run: Run, number: int | None = None) -> Attempt:
     """The newest that recorded anything, unless a number is given."""
-    if not run.exists() and not run.is_watched():
-        raise UserError(f"{run} is not a paceline run. Give the --out of a train or watch command.")
     recorded = {int(a.path.name): a for a in run.attempts() if any(a.path.glob("events-*.jsonl"))}
     if not recorded:
         raise UserError(

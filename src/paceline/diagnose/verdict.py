@@ -2,14 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
 from paceline.core.findings import Diagnosis, Finding
 from paceline.diagnose.wording import cost, duration, has_headline, headline, times
 
+Table = Sequence[Sequence[str]]
+
 _CODE_WIDTH, _MOST_RANKS, _MOST_FRAMES = 56, 8, 12
-PARTS = ("input", "copy", "forward", "backward", "optimizer", "waiting")  # any others follow these
+PARTS = ("input", "copy", "compute", "forward", "backward", "optimizer", "communication", "waiting")  # then others
 
 
 def short_verdict(diagnosis: Diagnosis) -> str:
@@ -19,23 +21,25 @@ def short_verdict(diagnosis: Diagnosis) -> str:
             lines += hang_lines(findings[0])
             continue
         rows = [(*place(finding), cost(finding)) for finding in findings if finding.frames or finding.subject]
-        lines += [title, *_aligned(rows)]
-    return _printable(lines + diagnosis.notes)
+        lines += [title, *aligned(rows)]
+    return printable(lines + diagnosis.notes)
 
 
-def long_verdict(diagnosis: Diagnosis) -> str:
+def long_verdict(diagnosis: Diagnosis, tables: Iterable[tuple[str, Table]] = ()) -> str:
     lines = [short_verdict(diagnosis)] if diagnosis.findings else [nothing_found(diagnosis), *diagnosis.notes]
     for number, finding in enumerate((finding for finding in diagnosis.findings if finding.kind != "hang"), 1):
         lines += ["", f"{number}. {finding.claim}"]
         lines += [f"   {frame}, in {frame.function}: {frame.code}" for frame in finding.frames[:3]]
         lines += [f"   Evidence: {finding.evidence}", f"   Fix: {finding.fix}"]
         lines += [f"   Gain: about {times(finding.speedup)} times as fast."] * bool(finding.share)
-    if diagnosis.steps:
+    if diagnosis.breakdown:
         lines += ["", extent(diagnosis), *_breakdown(diagnosis)]
     if diagnosis.lines:
         rows = [(str(frame), _cut(frame.code), f"{share:.0%}") for frame, share in diagnosis.lines]
-        lines += ["", "The busiest lines, on the average rank:", *_aligned(rows)]
-    return _printable(lines)
+        lines += ["", "The busiest lines, on the average rank:", *aligned(rows)]
+    for title, table in tables:
+        lines += ["", f"{title}:", *aligned(table)]
+    return printable(lines)
 
 
 def hang_lines(finding: Finding) -> list[str]:
@@ -45,7 +49,7 @@ def hang_lines(finding: Finding) -> list[str]:
         f'  File "{frame.file}", line {frame.line}, in {frame.function}' + f"\n    {frame.code}" * bool(frame.code)
         for frame in reversed(shown)
     ]
-    return _printable([finding.claim, *stack, finding.evidence, finding.fix]).splitlines()
+    return printable([finding.claim, *stack, finding.evidence, finding.fix]).splitlines()
 
 
 def grouped(diagnosis: Diagnosis) -> Iterator[tuple[str, list[Finding]]]:
@@ -78,10 +82,11 @@ def nothing_found(diagnosis: Diagnosis) -> str:
 
 
 def extent(diagnosis: Diagnosis) -> str:
-    return (
-        f"{diagnosis.steps:,} steps of {duration(diagnosis.seconds / diagnosis.steps)},"
-        f" after {duration(diagnosis.startup_seconds)} of start-up."
-    )
+    if not diagnosis.steps:
+        return f"{duration(diagnosis.seconds)} in all."
+    each = duration(diagnosis.seconds / diagnosis.steps)
+    startup = f", after {duration(diagnosis.startup_seconds)} of start-up" * bool(diagnosis.startup_seconds)
+    return f"{diagnosis.steps:,} step{'s' * (diagnosis.steps > 1)} of {each}{startup}."
 
 
 def mean_shares(diagnosis: Diagnosis) -> dict[str, float]:
@@ -111,10 +116,10 @@ def _breakdown(diagnosis: Diagnosis) -> list[str]:
     names = [name for name in in_order(next(iter(ranks.values()))) if max(r[name] for r in ranks.values()) >= 0.005]
     rows = [(str(rank), *(f"{shares[name]:.0%}" for name in names)) for rank, shares in ranks.items()]
     hidden = len(diagnosis.breakdown) - len(ranks)
-    return _aligned([("rank", *names), *rows], ">") + [f"  --json has the other {hidden} ranks."] * bool(hidden)
+    return aligned([("rank", *names), *rows], ">") + [f"  --json has the other {hidden} ranks."] * bool(hidden)
 
 
-def _aligned(rows: list[tuple[str, ...]] | list[tuple[str, str, str]], side: str = "<") -> list[str]:
+def aligned(rows: Table, side: str = "<") -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     cells = ((f"{cell:{side}{width}}" for cell, width in zip(row, widths, strict=True) if width) for row in rows)
     return [f"  {'  '.join(row)}".rstrip() for row in cells]
@@ -124,6 +129,6 @@ def _cut(code: str) -> str:
     return code if len(code) <= _CODE_WIDTH else code[: _CODE_WIDTH - 3] + "..."
 
 
-def _printable(lines: list[str]) -> str:
+def printable(lines: list[str]) -> str:
     """Source lines and file names may hold what a terminal would act on."""
     return "".join(c if c.isprintable() or c == "\n" else "?" for c in "\n".join(lines))

@@ -15,6 +15,9 @@ _EFFECTS = {
     "sync": "host syncs leave the GPU idle for",
     "oversubscription": "more threads than cores cost",
     "throttle": "a throttled GPU costs",
+    "launch": "slow launches leave the GPU idle for",
+    "pageable": "copies with pageable memory take",
+    "allocation": "allocating memory takes",
 }
 
 

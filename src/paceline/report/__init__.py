@@ -1,1 +1,1 @@
-"""One HTML page about a run, or about two. It has no script and loads nothing: its charts are inline SVG."""
+"""What is made to be looked at: an HTML page with no script that loads nothing, and a timeline for Perfetto."""

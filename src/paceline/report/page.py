@@ -1,7 +1,7 @@
 """The page's sections, in order."""
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 
 from paceline.core.findings import Diagnosis, Finding
@@ -17,15 +17,6 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
 def page(subjects: Sequence[Subject]) -> str:
-    title = " against ".join(subject.name for subject in subjects)
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"paceline: {title}"),
-        tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text())),
-    )
     sections = {
         "Comparison": _comparison(*subjects) if len(subjects) == 2 else None,
         "Verdict": [_titled(subjects, subject, _verdict(subject)) for subject in subjects],
@@ -35,6 +26,18 @@ def page(subjects: Sequence[Subject]) -> str:
         "Previews": [_titled(subjects, subject, _previews(subject)) for subject in subjects if subject.previews],
         "Settings": _settings(subjects),
     }
+    return document(" against ".join(subject.name for subject in subjects), sections)
+
+
+def document(title: str, sections: Mapping[str, Content]) -> str:
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"paceline: {title}"),
+        tag("style", Markup(resources.files(__package__).joinpath("style.css").read_text())),
+    )
     body = (tag("section", tag("h2", name), content) for name, content in sections.items() if content)
     return "<!doctype html>\n" + tag("html", head, tag("body", tag("h1", title), body), lang="en")
 
@@ -43,12 +46,16 @@ def _titled(subjects: Sequence[Subject], subject: Subject, content: Content) -> 
     return [tag("h3", subject.name) if len(subjects) > 1 else None, content]
 
 
-def _verdict(subject: Subject) -> Iterator[Markup]:
-    diagnosis = subject.examined.diagnosis
+def verdict_box(diagnosis: Diagnosis) -> Markup:
     parts: list[Content] = [tag("p", verdict.nothing_found(diagnosis), class_="claim")] * (not diagnosis.findings)
     for title, findings in verdict.grouped(diagnosis):
         parts += [tag("p", title, class_="claim"), map(_finding, findings)]
-    yield tag("div", parts, class_="verdict " + ("found" if diagnosis.findings else "healthy" * diagnosis.judged))
+    return tag("div", parts, class_="verdict " + ("found" if diagnosis.findings else "healthy" * diagnosis.judged))
+
+
+def _verdict(subject: Subject) -> Iterator[Markup]:
+    diagnosis = subject.examined.diagnosis
+    yield verdict_box(diagnosis)
     ranks = f"{diagnosis.world} rank{'s' * (diagnosis.world != 1)}"
     extent = verdict.extent(diagnosis) if diagnosis.steps else ""
     yield tag("p", " ".join([f"{subject.state.capitalize()}, on {ranks}.", extent, *diagnosis.notes]), class_="note")
@@ -100,7 +107,7 @@ def predicted_gain(before: Diagnosis, after: Diagnosis) -> float | None:
 
 
 def _bars(subject: Subject) -> Content:
-    return [legend(subject.examined), bars(subject.examined)]
+    return [legend(subject.examined.diagnosis), bars(subject.examined.diagnosis)]
 
 
 def _timeline(subject: Subject) -> Content:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from paceline.core.findings import Diagnosis
 from paceline.diagnose.run import Examined
 from paceline.diagnose.verdict import in_order, shown_ranks
 from paceline.diagnose.waiting import WAITING, ratio
@@ -20,12 +21,21 @@ _PLOT = _WIDTH - _LEFT - _RIGHT
 class Rows:
     """Where each shown rank's row is."""
 
-    def __init__(self, examined: Examined) -> None:
-        diagnosis = examined.diagnosis
+    def __init__(self, diagnosis: Diagnosis) -> None:
         self.ranks = shown_ranks(diagnosis, _MOST_RANKS)
         self.pitch = 28 if len(self.ranks) <= 8 else 14 if len(self.ranks) <= 24 else 7
         self.thickness = self.pitch - (4 if self.pitch > 14 else 1)
         self._culprits = {rank for finding in diagnosis.findings for rank in finding.ranks if diagnosis.world > 1}
+
+    def box(self, row: int, left: float, width: float, top: float = 0, height: float = 1) -> str:
+        """A piece of a path. All four are shares of the row."""
+        corner = f"{_LEFT + left * _PLOT:.2f} {row * self.pitch + top * self.thickness:.1f}"
+        return f"M{corner}h{width * _PLOT:.2f}v{height * self.thickness:.1f}h-{width * _PLOT:.2f}"
+
+    def timeline(self, boxes: dict[str, list[str]], seconds: float) -> Markup:
+        paths = (tag("path", tag("title", name), d="".join(own), class_=f"part {name}") for name, own in boxes.items())
+        axis = {at / seconds: duration(at) if at else "0" for at in ticks(0, seconds) if at <= seconds}
+        return self.picture(paths, axis)
 
     def picture(self, content: Iterable[Markup], axis: dict[float, str]) -> Markup:
         """`axis` has labels by their share of the width."""
@@ -44,16 +54,15 @@ class Rows:
         return tag("svg", content, labels, viewBox=f"0 -4 {_WIDTH} {height + _AXIS + 4}", role="img")
 
 
-def legend(examined: Examined) -> Markup:
-    shares = examined.diagnosis.breakdown.values()
-    names = (name for name in in_order(examined.parts) if max(rank[name] for rank in shares) >= 0.005)
+def legend(diagnosis: Diagnosis) -> Markup:
+    names = in_order({name for rank in diagnosis.breakdown.values() for name, share in rank.items() if share >= 0.005})
     return tag("p", (tag("span", tag("i", class_=f"part {name}"), name) for name in names), class_="legend")
 
 
-def bars(examined: Examined) -> Markup:
-    rows, parts = Rows(examined), []
+def bars(diagnosis: Diagnosis) -> Markup:
+    rows, parts = Rows(diagnosis), []
     for row, rank in enumerate(rows.ranks):
-        shares, left, top = examined.diagnosis.breakdown[rank], float(_LEFT), row * rows.pitch
+        shares, left, top = diagnosis.breakdown[rank], float(_LEFT), row * rows.pitch
         for name in in_order(shares):
             width, tip = shares[name] * _PLOT, tag("title", f"rank {rank}: {name} {shares[name]:.1%}")
             parts.append(tag("rect", tip, x=left, y=top, width=width, height=rows.thickness, class_=f"part {name}"))
@@ -66,7 +75,7 @@ def bars(examined: Examined) -> Markup:
 
 def timeline(examined: Examined) -> tuple[str, Markup]:
     """With its caption. It is long enough to show the costliest period three times."""
-    recording, rows, names = examined.recording, Rows(examined), in_order(examined.parts)
+    recording, rows, names = examined.recording, Rows(examined.diagnosis), in_order(examined.parts)
     assert recording is not None
     period = examined.diagnosis.period or 0
     shown = slice(-min(max(3 * period, _LEAST_STEPS), _MOST_STEPS), None)
@@ -81,14 +90,12 @@ def timeline(examined: Examined) -> tuple[str, Markup]:
     longest = max(float(took.sum(1).max()), 1e-9)
     paths: dict[str, list[str]] = defaultdict(list)
     for row in range(len(places)):
-        left = _LEFT + _PLOT * (1 - took[row].sum() / longest)  # the ranks end together
-        for step in seconds[:, row].T * _PLOT / longest:
+        left = 1 - took[row].sum() / longest  # the ranks end together
+        for step in seconds[:, row].T / longest:
             for name, width in zip(names, step.tolist(), strict=True):
-                if width >= 0.05:
-                    paths[name].append(f"M{left:.1f} {row * rows.pitch}h{width:.2f}v{rows.thickness}h-{width:.2f}")
+                if width * _PLOT >= 0.05:
+                    paths[name].append(rows.box(row, left, width))
                 left += width
-    content = (tag("path", tag("title", name), d="".join(path), class_=f"part {name}") for name, path in paths.items())
-    axis = {at / longest: duration(at) if at else "0" for at in ticks(0, longest) if at <= longest}
     first, last = recording.ends[shown][0] - recording.steps[shown][0] + 1, recording.ends[-1]
     caption = f"Steps {first:,} to {last:,}. Within a step, the parts are in the legend's order."
-    return caption, rows.picture(content, axis)
+    return caption, rows.timeline(paths, longest)

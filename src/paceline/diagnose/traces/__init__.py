@@ -1,0 +1,1 @@
+"""Findings from profilers' traces and HIP's logs. Start with `examine.py`."""

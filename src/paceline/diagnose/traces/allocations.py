@@ -1,0 +1,76 @@
+"""What HIP's logs say of memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from paceline.core.console import short_bytes
+from paceline.core.findings import Finding
+from paceline.diagnose.traces.summary import Summary
+from paceline.readers.traces.events import Allocation
+
+_SLOWEST = 5
+
+
+def allocation_figures(logs: Sequence[Summary]) -> dict[str, Any]:
+    """Those on the device. What is live can't be told from a log without its frees."""
+    everything = [allocation for log in logs for allocation in log.facts.allocations or []]
+    done = [allocation for allocation in everything if allocation.status == "hipSuccess"]
+    device, host = ([entry for entry in done if ("Host" in entry.call) == wanted] for wanted in (False, True))
+    filtered = any(map(is_filtered, logs))
+    return _totals(device) | {
+        "host": _totals(host),
+        "filtered": filtered,
+        "live_bytes": None if filtered else max(log.facts.live_bytes for log in logs),
+        "peak_bytes": None if filtered else max((allocation.live_bytes for allocation in device), default=0),
+        "slowest": [entry._asdict() for entry in sorted(done, key=lambda entry: -entry.took_us)[:_SLOWEST]],
+        "failures": [allocation._asdict() for allocation in everything if allocation.status != "hipSuccess"],
+        "each": [allocation._asdict() for allocation in everything],
+    }
+
+
+def is_filtered(log: Summary) -> bool:
+    """A whole log has many other calls between its allocations."""
+    return bool(log.calls) and all("alloc" in name.lower() for name in log.calls)
+
+
+def memory_findings(log: Summary) -> Iterator[Finding]:
+    allocations = log.facts.allocations or []
+    if failures := [allocation for allocation in allocations if allocation.status != "hipSuccess"]:
+        first = failures[0]
+        yield Finding(
+            kind="out_of_memory",
+            ranks=(log.rank,),
+            share=0.0,
+            speedup=1.0,
+            claim=f"{len(failures):,} of {len(allocations):,} allocations failed.",
+            evidence=f"The first was {described(first)}, with {first.status}.",
+            fix="Lower the micro-batch, or set PYTORCH_HIP_ALLOC_CONF=expandable_segments:True against fragmentation.",
+        )
+    # A caching allocator keeps what it has, and stops asking once it has enough.
+    timed = [(entry.iteration, entry.live_bytes) for entry in allocations if entry.iteration and entry.iteration > 2]
+    if len({iteration for iteration, _ in timed}) >= 5 and not is_filtered(log):
+        iterations, live = np.array(timed, float).T
+        floors = np.minimum.accumulate(live[::-1])[::-1]
+        rises = np.diff(levels := np.interp(np.linspace(3, max(log.facts.iterations, 4), 5), iterations, floors))
+        if rises.sum() > max(50e6, 0.1 * levels[0]) and rises.min() > rises.sum() / 8:
+            yield Finding(
+                kind="memory",
+                ranks=(log.rank,),
+                share=0.0,
+                speedup=1.0,
+                claim="The memory that is allocated on the device keeps growing.",
+                evidence=f"It rose from {short_bytes(levels[0])} to {short_bytes(levels[-1])}, all through the run.",
+                fix="Look for tensors that are kept from step to step, or for shapes that keep changing.",
+            )
+
+
+def described(allocation: Allocation) -> str:
+    during = f" in iteration {allocation.iteration:,}" if allocation.iteration else ""
+    return f"{allocation.call} of {short_bytes(allocation.bytes)}{during}"
+
+
+def _totals(allocations: list[Allocation]) -> dict[str, float]:
+    sizes, times = sum(entry.bytes for entry in allocations), sum(entry.took_us for entry in allocations)
+    return {"count": len(allocations), "bytes": sizes, "total_us": times}

@@ -1,0 +1,26 @@
+"""The lines of a log or a table, however it was saved."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from paceline.readers.traces.events import Facts, chunks
+
+COLOURS = re.compile(r"\x1b?\[[0-9;]*m")
+_LONGEST_LINE = 2**20
+
+
+def encoding_of(start: bytes) -> str:
+    return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def lines(path: Path, facts: Facts) -> Iterator[str]:
+    """A progress bar's carriage return ends one too."""
+    decoder, rest = None, ""
+    for chunk in chunks(path, facts):
+        decoder = decoder or codecs.getincrementaldecoder(encoding_of(chunk))("replace")
+        *whole, rest = re.split(r"[\r\n]+", rest[-_LONGEST_LINE:] + decoder.decode(chunk))
+        yield from filter(None, whole)
+    if rest:
+        yield rest
