@@ -2,7 +2,8 @@
 
 Each script in faults/ is healthy unless it is given the name of a fault. A comment marks the guilty line and rank:
 `# planted: NAME on RANK`, where RANK may be `all`. The end of its docstring says how it is launched. The measured gain
-comes from the script's own clock, with the fault and without. The result is a Markdown table.
+comes from the script's own clock, with the fault and without. A shared machine's speed drifts, so "without" is the
+mean of a healthy run just before and one just after. The result is a Markdown table.
 
 usage: planted_faults.py [SCRIPT...]
 """
@@ -44,22 +45,26 @@ def main(scripts):
     print("| Script | Fault | Rank | Top finding | Right | Predicted | Measured | Error |\n" + "|---" * 8 + "|")
     right, close, clean = [], [], []
     for script in scripts:
-        healthy, findings = watch(script, "none")
-        clean.append(not findings)
-        said = ", ".join(f"{finding['kind']} {finding['share']:.0%}" for finding in findings) or "nothing"
-        print(f"| `{script.stem}` | none | | {said} | {'yes' if clean[-1] else 'NO'} | | | |", flush=True)
-        for name, rank, where in planted(script):
+        healthy, faults, rows = [watch(script, "none")], list(planted(script)), []
+        for name, rank, where in faults:
             seconds, findings = watch(script, name)
+            healthy.append(watch(script, "none"))
+            gain = 2 * seconds / (healthy[-2][0] + healthy[-1][0])
             top = findings[0] if findings else {"kind": "nothing", "rank": "none", "where": [], "speedup": 1}
-            error = top["speedup"] * healthy / seconds - 1
+            error = top["speedup"] / gain - 1
             right.append((top["rank"], top["where"][:1]) == (rank, [where]))
             close.append(abs(error) <= 0.2)
             verdict = "yes" if right[-1] else f"NO: rank {top['rank']}, {top['where'][:1]}"
-            print(
+            rows.append(
                 f"| | {name.replace('_', ' ')} | {'all' if rank is None else rank} | {top['kind']} | {verdict}"
-                f" | {top['speedup']:.2f}x | {seconds / healthy:.2f}x | {error:+.0%} |",
-                flush=True,
+                f" | {top['speedup']:.2f}x | {gain:.2f}x | {error:+.0%} |"
             )
+        clean += (not findings for _, findings in healthy)
+        said = ", ".join(f"{f['kind']} {f['share']:.0%}" for _, findings in healthy for f in findings)
+        print(
+            f"| `{script.stem}` | none, {len(healthy)} times | | {said or 'nothing'} | {'NO' if said else 'yes'} | | | |"
+        )
+        print(*rows, sep="\n", flush=True)
     print(f"\n{sum(right)} of {len(right)} right, {sum(close)} within 20%; {sum(clean)} of {len(clean)} healthy")
 
 
