@@ -22,8 +22,11 @@ COMMANDS = {
     "prepare": ("preparing", "KIND SOURCE...", "tokenise text or parallel text, or decode images, ahead of training"),
     "verify": ("training", "RECIPE", "check that the gradient doesn't depend on how a batch is split"),
     "watch": ("diagnosing", "-- COMMAND...", "record where an unmodified script's time goes"),
-    "diagnose": ("diagnosing", "RUN", "say why a run is slow or stuck: the rank, the line and the gain"),
-    "report": ("diagnosing", "RUN [RUN]", "write one HTML page about a run, or compare two"),
+    "diagnose": ("diagnosing", "PATH...", "say why a run is slow or stuck, from the run, traces or logs"),
+    "report": ("diagnosing", "PATH...", "write one HTML page about a run or traces, or compare two runs"),
+    "trace": ("tracing", "merge|serve", "put all ranks on one Perfetto timeline"),
+    "doctor": ("checking", "[FILE...]", "check this machine, or explain saved topology and bandwidth output"),
+    "net": ("checking", "", "time the collectives, and find a slow link"),
 }
 # What the system refuses, as an exit status and a remedy.
 _REMEDIES = {

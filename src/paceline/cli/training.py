@@ -57,7 +57,7 @@ def train_command(arguments: list[str]) -> None:
 
 def resume_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="resume RUN")
-    about = "Go on from the newest sound checkpoint. Flags left out keep their last values, except --stop-at."
+    about = "Go on from the newest sound checkpoint. Flags keep their last values, but not --stop-at or --profile."
     try:
         given = parse(rest, "resume RUN", about, run=Resuming(), execution=Execution())
     except UnknownFlag as error:

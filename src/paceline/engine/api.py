@@ -14,6 +14,7 @@ from paceline.core.run import Run
 from paceline.core.source import RecipeSource, defaults_of, refuse_while_importing
 from paceline.core.summary import summarize
 from paceline.launch.ranks import Place, launched_place
+from paceline.launch.signals import ProfileRequest
 
 T = TypeVar("T")
 Load = Callable[[], Recipe]  # picklable, so that each rank can make its own recipe
@@ -43,7 +44,8 @@ def run_training(request: Request, load: Load, procs: int) -> None:
     place, asked = launched_place(), request.values.get("procs")
     if place and asked not in (None, 1, place.local_world):
         raise UserError(f"--procs is {asked}, but a launcher has started {place.local_world} ranks here. Leave it out.")
-    on_ranks(functools.partial(_train_rank, request, load), procs)
+    with ProfileRequest():  # or that signal would end a job that is still starting
+        on_ranks(functools.partial(_train_rank, request, load), procs)
 
 
 def on_ranks(job: Callable[[Place], T], procs: int) -> T:
@@ -59,7 +61,8 @@ def _train_rank(request: Request, load: Load, place: Place) -> None:
     from paceline.engine.process import import_torch
 
     began = time.time()
-    import_torch()
-    from paceline.engine.attempt import run_attempt
+    with ProfileRequest():
+        import_torch()
+        from paceline.engine.attempt import run_attempt
 
-    run_attempt(request, load(), place, began)
+        run_attempt(request, load(), place, began)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import paceline
-from paceline.core.config import Execution
+from paceline.core.config import Execution, number_range
 from paceline.core.console import Progress, mute, say, short_number
 from paceline.core.errors import UserError, require
 from paceline.core.recipe import Recipe, defines
@@ -38,11 +38,12 @@ from paceline.engine.metrics import Metrics
 from paceline.engine.objective import Objective, build_model
 from paceline.engine.planning import plan_for, sweep_for
 from paceline.engine.process import keep_freed_memory, share_cores
+from paceline.engine.profiling import Profiling
 from paceline.engine.step import Learner
 from paceline.engine.supported import warn_of_unused_flags
 from paceline.engine.tasks import SideWork
 from paceline.launch.ranks import Place
-from paceline.launch.signals import StopRequest
+from paceline.launch.signals import ProfileRequest, StopRequest
 from paceline.timing.recorder import Recorder, rank_file
 from paceline.timing.spans import Spans
 
@@ -126,15 +127,25 @@ def _train(
         progress = stack.enter_context(Progress("Training", last, start))
         metrics = Metrics(group, journal, progress, plan, config.steps, learner.objective.recipe.unit)
         side = SideWork(learner, execution, group, metrics, journal, saver, valid, best, start)
-        wishes = side.wishes | {"stop": lambda: stop.requested}
+        planned = _profiled_steps(execution.profile, first, last)
+        profiling = stack.enter_context(closing(Profiling(attempt.traces, group.rank, device, spans, planned)))
+        wishes = side.wishes | {"stop": lambda: stop.requested, "profile": stack.enter_context(ProfileRequest()).take}
         if start and not validated:
             side.catch_up()
+        profiling.after(start)
         spans.begin(start)
         training = steps(learner, loaded, plan.count, range(first, last + 1), wishes, group, spans)
-        run_loop(map(metrics.add, training), side.tasks, spans, lambda: side.done)
+        run_loop(map(metrics.add, training), [*side.tasks, profiling.task], spans, lambda: side.done)
         with spans("save"):
             saver.wait()
     return side.done
+
+
+def _profiled_steps(given: str | None, first: int, last: int) -> tuple[int, int] | None:
+    steps = None if given is None else number_range(given, "--profile")
+    if steps and (steps[0] > last or steps[1] < first):
+        say(f"Warning: --profile is {given}, but this launch runs the steps {first} to {last}. Nothing is profiled.")
+    return steps
 
 
 @contextmanager

@@ -25,8 +25,8 @@ from paceline.engine.loader import Fetcher
 from paceline.engine.objective import Objective
 from paceline.engine.opening import Opening
 from paceline.engine.planning import AnyPlan, plan_for
-from paceline.engine.precision import matmul_gain
 from paceline.engine.trial import Trial
+from paceline.hardware.precision import matmul_gain
 
 _SMALL_MODEL = 100_000  # parameters. Below this, a pass on a CPU is mostly overhead, and its timing mostly noise.
 _SHORT_PASS = 0.01  # seconds; likewise

@@ -33,9 +33,3 @@ def hardware_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return cpu_name() if device.type == "cpu" else f"{cpu_name()} (MPS)"
-
-
-def synchronize(device: torch.device) -> None:
-    """Wait for the device. Only for the measurements before training."""
-    if device.type != "cpu":
-        getattr(torch, device.type).synchronize()

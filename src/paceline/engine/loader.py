@@ -153,6 +153,7 @@ def _start_worker(log: Path | None, _: int) -> None:
     # A terminal or a scheduler signals every process of the job, and the rank needs its workers for one more step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     end_with_parent()
     if log:
         WorkerRecorder(log)

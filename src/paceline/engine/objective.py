@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
-from paceline.engine.precision import DTYPES
 from paceline.engine.seeding import key_for, seed_host
 from paceline.engine.supported import check_model
+from paceline.hardware.precision import DTYPES
 
 
 class _Filler:

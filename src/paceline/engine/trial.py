@@ -11,10 +11,11 @@ from paceline.core.errors import UserError
 from paceline.core.files import json_digest, read_record, write_json
 from paceline.core.machine import cache_folder
 from paceline.engine.batches import shapes, to_device
-from paceline.engine.device import hardware_name, synchronize
+from paceline.engine.device import hardware_name
 from paceline.engine.loader import Loaded
 from paceline.engine.objective import Objective
 from paceline.engine.seeding import seed_all
+from paceline.hardware.precision import synchronize
 
 _CACHE_FORMAT = 1
 _PASSES, _BUDGET_SECONDS = 4, 2.0

@@ -4,8 +4,6 @@ import time
 
 import torch
 
-from paceline.engine.device import synchronize
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -28,3 +26,9 @@ def _matmul_seconds(device: torch.device, precision: str, size: int) -> float:
         synchronize(device)
         times.append(time.perf_counter() - began)
     return min(times)
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait for the device. Only for measuring, outside the steps."""
+    if device.type != "cpu":
+        getattr(torch, device.type).synchronize()

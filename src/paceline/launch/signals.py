@@ -38,6 +38,33 @@ class StopRequest:
         self._then()
 
 
+class ProfileRequest:
+    """While entered, SIGUSR2 is noted for `take`. Afterwards it is ignored, since a late one shouldn't end the job."""
+
+    def __init__(self, then: Callable[[], None] = lambda: None) -> None:
+        self._requested, self._then = False, then
+
+    def __enter__(self) -> Self:
+        self._previous = _on_profile_signal(self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _on_profile_signal(self._previous or signal.SIG_IGN)
+
+    def take(self) -> bool:
+        if requested := self._requested:
+            self._requested = False
+        return requested
+
+    def _handle(self, *_: object) -> None:
+        self._requested = True
+        self._then()
+
+
+def _on_profile_signal(handler: Any) -> Any:
+    return signal.signal(signal.SIGUSR2, handler) if threading.current_thread() is threading.main_thread() else None
+
+
 def end_with_parent() -> None:
     """Make this child process exit as soon as its parent has gone, even after kill -9."""
     parent = os.getppid()

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 
 from paceline.core.errors import RunError, UserError
 from paceline.launch.ranks import Place
-from paceline.launch.signals import StopRequest, end_with_parent
+from paceline.launch.signals import ProfileRequest, StopRequest, end_with_parent
 
 T = TypeVar("T")
 
@@ -52,7 +52,8 @@ def run_ranks(job: Callable[[Place], T], procs: int) -> T:
                 reports[ours] = rank
             if stop.requested:
                 pass_on()
-            result = _watch(ranks, reports, stop)
+            with ProfileRequest(lambda: os.kill(ranks[0].pid or 0, signal.SIGUSR2) if ranks[0].is_alive() else None):
+                result = _watch(ranks, reports, stop)
             for finished in ranks:
                 finished.join()
             return result

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from .rows import Row
 from .stacks import Stack
@@ -25,6 +26,8 @@ class Spans:
         self.ticks: dict[Stack, int] = {}  # the sampler's, for this step
         self._spans: list[tuple[str, int, int]] = []
         self._blocked = self._cpu = 0
+        self.marker: Callable[[str], Any] | None = None  # gives a context in which a profiler sees the span
+        self._mark: Any = None
         self._rows: deque[Row] = deque()
 
     def __call__(self, name: str) -> Spans:
@@ -32,6 +35,9 @@ class Spans:
         return self
 
     def __enter__(self) -> None:
+        if self.marker and (mark := self.marker(self._name)):
+            self._mark = mark
+            mark.__enter__()
         self.current, self._began = self._name, time.perf_counter_ns()
         if self.current == "backward":
             self._cpu = time.thread_time_ns()
@@ -42,6 +48,9 @@ class Spans:
             self._blocked += max(took - (time.thread_time_ns() - self._cpu), 0)
         self._spans.append((self.current, (self._began - self._step_began) // 1000, took // 1000))
         self.current = ""
+        if self._mark:
+            self._mark.__exit__(None, None, None)
+            self._mark = None
 
     def begin(self, after_step: int) -> None:
         """Start the first step's record here, after the set-up."""

@@ -1,0 +1,58 @@
+"""Each collective as something to run and to check, with the sizes and factors of nccl-tests."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Trial(NamedTuple):
+    run: Callable[[], Any]
+    result: Tensor
+    expected: Tensor  # after the first run
+    bus_factor: float  # bus bandwidth over size / time
+
+
+def trials(count: int, rank: int, world: int, device: torch.device) -> dict[str, Callable[[], Trial]]:
+    """`count` is the floats in the whole array, and a multiple of `world`. Every value is a small whole number."""
+    piece, spread = count // world, (world - 1) / world
+    mine = slice(rank * piece, (rank + 1) * piece)
+
+    def array(of: float) -> Tensor:
+        """What rank `of` starts with."""
+        return (torch.arange(count, device=device) % 251 + of).float()
+
+    def total() -> Tensor:
+        return array((world - 1) / 2) * world
+
+    def all_reduce() -> Trial:
+        values = array(rank)
+        return Trial(lambda: dist.all_reduce(values), values, total(), 2 * spread)
+
+    def all_gather() -> Trial:
+        own, whole = array(rank)[mine], torch.empty(count, device=device)
+        owners = torch.arange(count, device=device) // piece
+        return Trial(lambda: dist.all_gather_into_tensor(whole, own), whole, array(0) + owners, spread)
+
+    def reduce_scatter() -> Trial:
+        values, own = array(rank), torch.empty(piece, device=device)
+        return Trial(lambda: dist.reduce_scatter_tensor(own, values), own, total()[mine], spread)
+
+    def broadcast() -> Trial:
+        values = array(rank)
+        return Trial(lambda: dist.broadcast(values, 0), values, array(0), 1)
+
+    def scatter() -> Trial:
+        pieces, own = None if rank else list(array(0).split(piece)), torch.empty(piece, device=device)
+        return Trial(lambda: dist.scatter(own, pieces, 0), own, array(0)[mine], spread)
+
+    def all_to_all() -> Trial:
+        values, received = array(rank), torch.empty(count, device=device)
+        senders = torch.arange(count, device=device) // piece
+        return Trial(
+            lambda: dist.all_to_all_single(received, values), received, array(0)[mine].repeat(world) + senders, spread
+        )
+
+    return {make.__name__: make for make in (all_reduce, all_gather, reduce_scatter, broadcast, scatter, all_to_all)}

@@ -1,0 +1,39 @@
+"""Finding the links that are far slower than their kind."""
+
+from collections import defaultdict
+from typing import Any
+
+_SLOWER, _LATER, _LEAST_DELAY_US = 4, 10, 1000
+_MOST_NAMED = 8
+
+
+def slow_links(pairs: list[dict[str, Any]], hosts: list[str]) -> list[dict[str, Any]]:
+    """Links within a node are compared with each other, and so are those between nodes. The slowest comes first."""
+    kinds = defaultdict(list)
+    for pair in pairs:
+        kinds[hosts[pair["from"]] == hosts[pair["to"]]].append(pair)
+    findings = []
+    for links in kinds.values():
+        # Among three ranks one bad card spoils four links of six, so "usual" leans to the better ones.
+        speed = sorted(link["gbps"] for link in links)[3 * len(links) // 4]
+        latency = sorted(link["latency_us"] for link in links)[len(links) // 4]
+        worst: dict[tuple[int, ...], dict[str, Any]] = {}
+        for link in sorted(links, key=lambda link: link["gbps"]):
+            if link["gbps"] * _SLOWER < speed or link["latency_us"] > max(_LATER * latency, latency + _LEAST_DELAY_US):
+                worst.setdefault(tuple(sorted((link["from"], link["to"]))), link)
+        common = set.intersection(*map(set, worst)) if len(worst) > 1 else set()
+        for ranks, link in list(worst.items())[: 1 if common else _MOST_NAMED]:
+            culprit = min(common, default=None)
+            subject = f"between ranks {ranks[0]} and {ranks[1]}" if culprit is None else f"of rank {culprit}"
+            places = " and ".join(sorted({hosts[rank] for rank in common or ranks}))
+            findings.append(
+                {
+                    "kind": "slow_link",
+                    "rank": culprit,
+                    "ranks": sorted(common or ranks),
+                    "claim": f"The link {subject} is slow: {link['gbps']:.3g} GB/s and {link['latency_us']:,.0f} us"
+                    f" from rank {link['from']} to {link['to']}, against {speed:.3g} GB/s and {latency:,.0f} us.",
+                    "fix": f"On {places}, check the cable, the interface's speed and paceline doctor; or leave it out.",
+                }
+            )
+    return findings
