@@ -61,9 +61,8 @@ def main(scripts):
             )
         clean += (not findings for _, findings in healthy)
         said = ", ".join(f"{f['kind']} {f['share']:.0%}" for _, findings in healthy for f in findings)
-        print(
-            f"| `{script.stem}` | none, {len(healthy)} times | | {said or 'nothing'} | {'NO' if said else 'yes'} | | | |"
-        )
+        verdict = f"{said} | NO" if said else "nothing | yes"
+        print(f"| `{script.stem}` | none, {len(healthy)} times | | {verdict} | | | |")
         print(*rows, sep="\n", flush=True)
     print(f"\n{sum(right)} of {len(right)} right, {sum(close)} within 20%; {sum(clean)} of {len(clean)} healthy")
 

@@ -17,7 +17,7 @@ SMALL = ["net", "--device", "cpu", "--max-bytes", 2**16]
 
 def test_every_collective_is_right_and_has_the_bus_factor_of_nccl_tests():
     result = cli(*SMALL, "--procs", 3, "--json").json()
-    factors = {row["name"]: row["busbw_gbps"] * 1e3 * row["time_us"] / row["bytes"] for row in result["collectives"]}
+    factors = {row["name"]: row["busbw_gb_s"] * 1e3 * row["time_us"] / row["bytes"] for row in result["collectives"]}
     spread = dict.fromkeys(["all_gather", "reduce_scatter", "scatter", "all_to_all"], 2 / 3)
     assert factors == pytest.approx(spread | {"all_reduce": 4 / 3, "broadcast": 1})
     assert result["correct"]
@@ -51,7 +51,7 @@ def test_sruns_tasks_meet_on_its_first_node(monkeypatch):
 def test_links_are_compared_with_their_kind_and_a_bad_card_is_named_once():
     def pairs(speed):
         return [
-            {"from": a, "to": b, "gbps": speed(a, b), "latency_us": 20} for a, b in itertools.permutations(range(4), 2)
+            {"from": a, "to": b, "gb_s": speed(a, b), "latency_us": 20} for a, b in itertools.permutations(range(4), 2)
         ]
 
     assert slow_links(pairs(lambda a, b: 200 if a // 2 == b // 2 else 10), list("aabb")) == []
@@ -102,4 +102,4 @@ def test_a_link_that_is_slowed_on_purpose_is_found_among_tasks_as_srun_starts_th
         for task in tasks:
             task.kill()
     assert result["findings"][0]["ranks"] == [1, 2]
-    assert max(pair["gbps"] for pair in result["pairs"] if {pair["from"], pair["to"]} == {1, 2}) < 0.03
+    assert max(pair["gb_s"] for pair in result["pairs"] if {pair["from"], pair["to"]} == {1, 2}) < 0.03

@@ -70,6 +70,15 @@ def test_damage_costs_only_the_damaged_events(steps):
     ]
 
 
+def test_an_infinite_bandwidth_and_a_lost_time_spoil_nothing():
+    events = kineto.training(5, start=10**12)
+    events[5]["args"]["bandwidth"] = float("inf")
+    path = kineto.write("trace.json", [*events, kineto.span("kernel", "lost", 0, 0)])
+    path.write_text(path.read_text().replace("Infinity", "inf"))
+    (rank,) = diagnosed(path)["ranks"]
+    assert (rank["span_us"], rank["pageable_copies"]["count"]) == (4690, 5)
+
+
 def test_a_cut_archive_gives_what_it_has():
     whole = gzip.compress(kineto.write("trace.json", kineto.training(400)).read_bytes())
     Path("trace.gz").write_bytes(whole[: len(whole) // 2])

@@ -131,11 +131,11 @@ def _net_lines(result: dict[str, Any]) -> list[str]:
         return [f"{row[time]:,.0f}", *(f"{row[key]:.3f}" for key in speeds), "ok" if row["correct"] else "WRONG"]
 
     collectives = [
-        (row["name"], short_bytes(row["bytes"]), *cells(row, "time_us", "algbw_gbps", "busbw_gbps"))
+        (row["name"], short_bytes(row["bytes"]), *cells(row, "time_us", "algbw_gb_s", "busbw_gb_s"))
         for row in result["collectives"]
     ]
-    slowest = sorted(result["pairs"], key=lambda row: row["gbps"])[:_MOST_PAIRS]
-    pairs = [(str(row["from"]), str(row["to"]), *cells(row, "latency_us", "gbps")) for row in slowest]
+    slowest = sorted(result["pairs"], key=lambda row: row["gb_s"])[:_MOST_PAIRS]
+    pairs = [(str(row["from"]), str(row["to"]), *cells(row, "latency_us", "gb_s")) for row in slowest]
     findings = [text for finding in result["findings"] for text in (finding["claim"], f"Fix: {finding['fix']}")]
     wrong = "Some results were WRONG, so don't train here. Check the IOMMU, ACS and the links."
     return [

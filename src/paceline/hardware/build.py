@@ -40,7 +40,8 @@ def torch_section(vendors: set[str], try_compiling: bool) -> Section:
             section.flag("driver", "torch finds no usable GPU.", f"{fix} that the driver is new enough for {runtime}.")
         if not any(problem.kind == "architecture" for problem in section.problems):
             _formats(section, device)
-            _compiling(section, device) if try_compiling else None
+            if try_compiling:
+                _compiling(section, device)
     return section
 
 

@@ -15,11 +15,11 @@ def slow_links(pairs: list[dict[str, Any]], hosts: list[str]) -> list[dict[str, 
     findings = []
     for links in kinds.values():
         # Among three ranks one bad card spoils four links of six, so "usual" leans to the better ones.
-        speed = sorted(link["gbps"] for link in links)[3 * len(links) // 4]
+        speed = sorted(link["gb_s"] for link in links)[3 * len(links) // 4]
         latency = sorted(link["latency_us"] for link in links)[len(links) // 4]
         worst: dict[tuple[int, ...], dict[str, Any]] = {}
-        for link in sorted(links, key=lambda link: link["gbps"]):
-            if link["gbps"] * _SLOWER < speed or link["latency_us"] > max(_LATER * latency, latency + _LEAST_DELAY_US):
+        for link in sorted(links, key=lambda link: link["gb_s"]):
+            if link["gb_s"] * _SLOWER < speed or link["latency_us"] > max(_LATER * latency, latency + _LEAST_DELAY_US):
                 worst.setdefault(tuple(sorted((link["from"], link["to"]))), link)
         common = set.intersection(*map(set, worst)) if len(worst) > 1 else set()
         for ranks, link in list(worst.items())[: 1 if common else _MOST_NAMED]:
@@ -31,7 +31,7 @@ def slow_links(pairs: list[dict[str, Any]], hosts: list[str]) -> list[dict[str, 
                     "kind": "slow_link",
                     "rank": culprit,
                     "ranks": sorted(common or ranks),
-                    "claim": f"The link {subject} is slow: {link['gbps']:.3g} GB/s and {link['latency_us']:,.0f} us"
+                    "claim": f"The link {subject} is slow: {link['gb_s']:.3g} GB/s and {link['latency_us']:,.0f} us"
                     f" from rank {link['from']} to {link['to']}, against {speed:.3g} GB/s and {latency:,.0f} us.",
                     "fix": f"On {places}, check the cable, the interface's speed and paceline doctor; or leave it out.",
                 }

@@ -79,8 +79,8 @@ class _Meter:
         speed = size / seconds / 1e9
         return {
             "time_us": 1e6 * seconds,
-            "algbw_gbps": speed,
-            "busbw_gbps": speed * trial.bus_factor,
+            "algbw_gb_s": speed,
+            "busbw_gb_s": speed * trial.bus_factor,
             "correct": not wrong,
         }
 
@@ -102,7 +102,7 @@ class _Meter:
                             "from": sender,
                             "to": receiver,
                             "latency_us": 1e6 * latency,
-                            "gbps": sizes[-1] / one_way[sizes[-1]] / 1e9,
+                            "gb_s": sizes[-1] / one_way[sizes[-1]] / 1e9,
                             "times_us": {str(size): 1e6 * value for size, value in one_way.items()},
                             "correct": all(correct),
                         }

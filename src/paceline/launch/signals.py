@@ -39,7 +39,7 @@ class StopRequest:
 
 
 class ProfileRequest:
-    """While entered, SIGUSR2 is noted for `take`. Afterwards it is ignored, since a late one shouldn't end the job."""
+    """While entered, SIGUSR2 is noted for `take`."""
 
     def __init__(self, then: Callable[[], None] = lambda: None) -> None:
         self._requested, self._then = False, then
@@ -49,7 +49,7 @@ class ProfileRequest:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _on_profile_signal(self._previous or signal.SIG_IGN)
+        _on_profile_signal(self._previous or signal.SIG_DFL)
 
     def take(self) -> bool:
         if requested := self._requested:

@@ -15,7 +15,7 @@ from paceline.report.ranks import Rows, bars, legend
 
 def trace_page(title: str, traces: Traces) -> str:
     diagnosis = traces.diagnosis
-    caption = "The ranks are drawn as ending together. Where a device computes and communicates at once, it counts as computing."
+    caption = "The ranks are drawn as ending together. Communication that runs beside computing isn't shown."
     sections = {
         "Verdict": [verdict_box(diagnosis), tag("p", " ".join([extent(diagnosis), *diagnosis.notes]), class_="note")],
         "Time on each rank": [legend(diagnosis), bars(diagnosis)],

@@ -18,7 +18,8 @@ T = TypeVar("T")
 _LONGEST_ITEM, _MOST_OUTSIDE = 2**20, 2**22
 _BETWEEN = re.compile(r"[\s,]*")
 _ESCAPES = re.compile(r'\\(["\\/]|u[0-9a-fA-F]{4})?')
-_STRICT, _LENIENT = json.JSONDecoder(), json.JSONDecoder(strict=False)
+_NOT_NUMBERS = re.compile(r"(?<=: )-?(inf|nan)\b")  # as C prints a bandwidth over no time
+_STRICT, _LENIENT = (json.JSONDecoder(strict=strict, parse_constant=lambda _: None) for strict in (True, False))
 
 
 class JsonArrays:
@@ -85,7 +86,8 @@ class JsonArrays:
         return items, is_open
 
     def _repaired(self, text: str) -> tuple[Any, int]:
-        """Control characters are allowed, and a backslash that escapes nothing becomes a slash."""
+        """Control characters are allowed, and a backslash that escapes nothing becomes a slash. No length changes."""
+        text = _NOT_NUMBERS.sub(lambda word: "0".ljust(len(word[0])), text)
         try:
             item = _LENIENT.raw_decode(_ESCAPES.sub(lambda escape: escape[0] if escape[1] else "/", text))
         except (ValueError, RecursionError):

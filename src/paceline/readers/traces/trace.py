@@ -52,9 +52,9 @@ def read_trace(source: Source) -> Trace:
     facts, pack = Facts(), struct.Struct("<IdfI").pack
     numbers: dict[tuple[str, str], int] = {}
     tables, ignored, capped = [bytearray() for _ in Kind], Kind.OTHER, Kind.OPERATOR
-    first = float("inf")
+    first = np.inf
     for kind, name, _, start, length, link, _, group in source.events(facts):
-        if start < first:
+        if 0 < start < first:
             first = start
         if kind >= capped and (kind >= ignored or len(tables[kind]) >= _MOST_HOST_BYTES):
             continue
@@ -63,6 +63,10 @@ def read_trace(source: Source) -> Trace:
         else:
             facts.damaged += 1
     rows = {kind: np.frombuffer(tables[kind], _ROW) for kind in Kind}
+    for kind, table in rows.items():  # a driver that has lost an event's time writes 0
+        if len(table) and table["start"].min() <= 0 and np.median(table["start"]) > 1e9:
+            rows[kind] = table[table["start"] > 0]
+            facts.damaged += len(table) - len(rows[kind])
     return Trace(source, facts, [name for name, _ in numbers], [group for _, group in numbers], rows, first)
 
 
