@@ -174,6 +174,6 @@ def test_what_cant_be_diagnosed_is_refused():
     job = Job("run")
     assert "recorded nothing" in refused("diagnose", "run")
     job.write(2)
-    assert "Too few steps" in cli("diagnose", "run").out
+    assert "Too little" in cli("diagnose", "run").out
     assert "--attempt one of: 1" in refused("diagnose", "run", "--attempt", 2)
     assert "paceline diagnose" in refused("show", "run")

@@ -55,6 +55,7 @@ def test_links_are_compared_with_their_kind_and_a_bad_card_is_named_once():
         ]
 
     assert slow_links(pairs(lambda a, b: 200 if a // 2 == b // 2 else 10), list("aabb")) == []
+    assert slow_links(pairs(lambda a, b: 200 if a // 2 == b // 2 else 10), list("aaaa")) == []
     assert [finding["rank"] for finding in slow_links(pairs(lambda a, b: 1 if 2 in (a, b) else 10), list("abcd"))] == [
         2
     ]

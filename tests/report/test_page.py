@@ -79,7 +79,7 @@ def test_a_run_of_ours_has_its_curves_previews_and_settings(opened):
 
 def test_a_run_of_one_step_still_gets_a_page(opened):
     cli("train", toy("Plain"), "--out", "run", "--steps", 1)
-    assert "Too few steps" in opened("run").locator(".claim").text_content()
+    assert "Too little" in opened("run").locator(".claim").text_content()
 
 
 def test_traces_get_a_page_with_their_kernels_as_text(opened):

@@ -124,6 +124,23 @@ def test_allocations_have_their_iterations_and_only_a_whole_log_can_show_a_leak(
     assert "in iteration 20, with hipErrorOutOfMemory" in freed["findings"][0]["evidence"]
 
 
+def test_a_folder_counts_each_trace_once_and_each_log():
+    path = kineto.write("all/trace.json", kineto.training())
+    Path("all/trace.json.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.write_text(path.read_text(), encoding="utf-16")
+    for number in range(2):
+        Path(f"all/results.{number}.log").write_text("\n".join(hip_log()))
+    cli("trace", "merge", path, "--out", "all/merged.pftrace")
+    result = diagnosed("all")
+    assert (launches(result), result["allocations"]["count"], len(result["ranks"])) == (80, 38, 3)
+    assert "merged timeline" in refused("diagnose", "all/merged.pftrace")
+
+
+def test_a_trace_that_has_lost_its_kernels_gets_no_all_clear():
+    calls = [event for event in kineto.training() if event["cat"] == "cuda_runtime"]
+    assert "Nothing found" not in cli("diagnose", kineto.write("trace.json", calls)).out
+
+
 def test_mistakes_are_refused():
     Path("notes.txt").write_text("hello")
     assert "neither a paceline run nor a trace" in refused("diagnose", "notes.txt")

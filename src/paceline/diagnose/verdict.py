@@ -76,9 +76,7 @@ def _gain(diagnosis: Diagnosis) -> str:
 
 
 def nothing_found(diagnosis: Diagnosis) -> str:
-    return (
-        "Nothing found that slows the run." if diagnosis.judged else "Too few steps were recorded to judge the speed."
-    )
+    return "Nothing found that slows the run." if diagnosis.judged else "Too little was recorded to judge the speed."
 
 
 def extent(diagnosis: Diagnosis) -> str:

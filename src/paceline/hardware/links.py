@@ -1,6 +1,6 @@
 """Finding the links that are far slower than their kind."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 _SLOWER, _LATER, _LEAST_DELAY_US = 4, 10, 1000
@@ -21,6 +21,9 @@ def slow_links(pairs: list[dict[str, Any]], hosts: list[str]) -> list[dict[str, 
         for link in sorted(links, key=lambda link: link["gb_s"]):
             if link["gb_s"] * _SLOWER < speed or link["latency_us"] > max(_LATER * latency, latency + _LEAST_DELAY_US):
                 worst.setdefault(tuple(sorted((link["from"], link["to"]))), link)
+        counts = Counter(rank for ranks in worst for rank in ranks)
+        if len(counts) == len(hosts) > 2 and len(set(counts.values())) == 1:
+            continue  # every rank has as many slow links, as with NVLink in pairs: that is the design
         common = set.intersection(*map(set, worst)) if len(worst) > 1 else set()
         for ranks, link in list(worst.items())[: 1 if common else _MOST_NAMED]:
             culprit = min(common, default=None)

@@ -26,7 +26,7 @@ _LINKS = {
 _MOST_PAIRS = 8
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _MEASURED = re.compile(
-    rf"(?m)^\s*(\d+)\s+\d+\s+[a-z]\w*\s+(?:[a-z]+\s+)?(?:-?\d+\s+)?{_NUMBER}\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(\S+)"
+    rf"(?m)^\s*(\d+)\s+\d+\s+[a-z]\w*\s+(?:[a-z]+\s+)?(?:-?\d+\s+)?{_NUMBER}\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(.*)"
 )
 
 
@@ -139,7 +139,9 @@ def _nccl(text: str) -> Iterator[Section]:
         section.facts["half of the peak"] = f"from {short_bytes(half.size)}, so smaller messages pay mostly for latency"
     if average := re.search(r"Avg bus bandwidth\s*:\s*([\d.]+)", text):
         section.facts["its own average"] = f"{average[1]} GB/s, which depends on the sizes that were tried"
-    if re.search(r"Out of bounds values\s*:\s*[1-9]", text) or any(re.fullmatch(r"[1-9]\d*", row[4]) for row in found):
+    if re.search(r"Out of bounds values\s*:\s*[1-9]", text) or any(
+        re.search(r"^[1-9]\d*\s|\.\d+\s+\d+\.\d+\s+[1-9]\d*\s*$", row[4]) for row in found
+    ):
         section.flag(
             "wrong_results", "Some results were wrong.", "Don't train here. Check the IOMMU, ACS and the links."
         )

@@ -33,6 +33,7 @@ class Part:
     last: float
     links: set[int] | None  # of the calls in the window, if there is one
     collectives: Collectives
+    is_cut: bool
 
 
 def merge(sources: Sequence[Source], file: IO[bytes], window: Window | None, ranks: set[int] | None) -> dict[str, Any]:
@@ -40,13 +41,23 @@ def merge(sources: Sequence[Source], file: IO[bytes], window: Window | None, ran
     writer = _Writer(file)
     parts = [part for place, source in enumerate(sources) if (part := _surveyed(source, place, window, ranks))]
     if not parts:
-        raise UserError("There are no events of those ranks. Change --ranks, or leave it out.")
+        raise UserError(
+            "There are no events" + (" of those ranks. Change --ranks." if ranks else ". Give other traces.")
+        )
     parts.sort(key=lambda part: part.rank)
     reference = next((part for part in parts if part.collectives), parts[0])
+    for part in parts:
+        if (
+            part.is_cut and not part.base and part.first < _EPOCH_US
+        ):  # it is a Kineto trace's last key, and ranks share it
+            part.base = next((other.base for other in parts if other.base), 0)
     both = [reference, *parts]
     skews = clock_skews([part.collectives for part in both], [part.base for part in both])[1:]
     for part, skew in zip(parts, skews, strict=True):
-        is_apart = part.first > reference.last or part.last < reference.first
+        is_apart = (
+            part.base + part.first > reference.base + reference.last
+            or part.base + part.last < reference.base + reference.first
+        )
         if not skew and is_apart and min(part.base + part.first, reference.base + reference.first) < _EPOCH_US:
             skew = part.base + part.first - reference.base - reference.first
             say(f"Note: {part.source.paths[0].name} has a clock of its own, so it is drawn as starting with the first.")
@@ -73,7 +84,11 @@ def _surveyed(source: Source, place: int, window: Window | None, ranks: set[int]
         links = set(trace.tables[Kind.CALL]["link"].tolist())
     first = min([trace.first] * (not window) + [float(rows["start"].min()) for rows in timed])
     last = max((float(ends(rows).max()) for rows in timed), default=first)
-    return Part(source, rank, trace.facts.base_us, first, last, links, collectives) if first < float("inf") else None
+    return (
+        Part(source, rank, trace.facts.base_us, first, last, links, collectives, trace.facts.cut)
+        if first < float("inf")
+        else None
+    )
 
 
 def _is_shown(event: Event, part: Part) -> bool:

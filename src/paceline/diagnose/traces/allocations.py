@@ -18,7 +18,7 @@ def allocation_figures(logs: Sequence[Summary]) -> dict[str, Any]:
     everything = [allocation for log in logs for allocation in log.facts.allocations or []]
     done = [allocation for allocation in everything if allocation.status == "hipSuccess"]
     device, host = ([entry for entry in done if ("Host" in entry.call) == wanted] for wanted in (False, True))
-    filtered = any(map(is_filtered, logs))
+    filtered = not all(log.facts.is_whole_log for log in logs)
     return _totals(device) | {
         "host": _totals(host),
         "filtered": filtered,
@@ -28,11 +28,6 @@ def allocation_figures(logs: Sequence[Summary]) -> dict[str, Any]:
         "failures": [allocation._asdict() for allocation in everything if allocation.status != "hipSuccess"],
         "each": [allocation._asdict() for allocation in everything],
     }
-
-
-def is_filtered(log: Summary) -> bool:
-    """A whole log has many other calls between its allocations."""
-    return bool(log.calls) and all("alloc" in name.lower() for name in log.calls)
 
 
 def memory_findings(log: Summary) -> Iterator[Finding]:
@@ -50,7 +45,7 @@ def memory_findings(log: Summary) -> Iterator[Finding]:
         )
     # A caching allocator keeps what it has, and stops asking once it has enough.
     timed = [(entry.iteration, entry.live_bytes) for entry in allocations if entry.iteration and entry.iteration > 2]
-    if len({iteration for iteration, _ in timed}) >= 5 and not is_filtered(log):
+    if len({iteration for iteration, _ in timed}) >= 5 and log.facts.is_whole_log:
         iterations, live = np.array(timed, float).T
         floors = np.minimum.accumulate(live[::-1])[::-1]
         rises = np.diff(levels := np.interp(np.linspace(3, max(log.facts.iterations, 4), 5), iterations, floors))

@@ -1,7 +1,7 @@
 """Diagnosing a set of traces and logs: each is read and summarised in turn, and then they are compared."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from paceline.core.errors import UserError
@@ -12,6 +12,7 @@ from paceline.diagnose.traces.allocations import allocation_figures, memory_find
 from paceline.diagnose.traces.collectives import arrivals
 from paceline.diagnose.traces.device import cut_to
 from paceline.diagnose.traces.summary import Summary, Totals, added, summarize
+from paceline.diagnose.wording import named
 from paceline.readers.traces.sources import Source
 from paceline.readers.traces.trace import Window, damage_notes, read_trace
 
@@ -31,6 +32,8 @@ class Traces:
 def examine_traces(sources: Sequence[Source], window: Window | None = None) -> Traces:
     ranks, notes = [], []
     for place, source in enumerate(sources):
+        if source.is_merged:
+            raise UserError(f"{source.paths[0]} is a merged timeline. Give the traces that it was made from.")
         trace = read_trace(source)
         notes += damage_notes(source, trace.facts)
         if window:
@@ -41,7 +44,7 @@ def examine_traces(sources: Sequence[Source], window: Window | None = None) -> T
             notes.append(f"{source.paths[0].name} holds no events that say where time went.")
         del trace  # before the next is read
     if not ranks:
-        raise UserError(f"{' '.join(notes)} Record it again; a repeating profiler may have overwritten it.")
+        raise UserError(f"{' '.join(notes)} Record it again. A log needs each call's line and its result's.")
     ranks.sort(key=lambda rank: rank.rank)
     world = max(len({rank.rank for rank in ranks}), *(rank.facts.world for rank in ranks))
     findings = [*rules.losses(ranks, world), *rules.communication(ranks, world)]
@@ -56,6 +59,11 @@ def examine_traces(sources: Sequence[Source], window: Window | None = None) -> T
     gain = max([*overlapping, sum(finding.share for finding in findings) - sum(overlapping)])
     logs = [rank for rank in ranks if rank.facts.allocations is not None]
     findings += (finding for log in logs for finding in memory_findings(log))
+    blind = [rank.rank for rank in ranks if _lacks_its_device(rank)]
+    if blind:
+        notes.append(f"On {named(blind)}, kernels are launched but none is recorded, so only the host's time is known.")
+    if any(rank.launches for rank in ranks) and not any(rank.calls for rank in ranks):
+        notes.append("There are no API calls here, so why the device idled is unknown.")
     diagnosis = Diagnosis(
         findings=sorted(findings, key=lambda finding: -finding.share),
         world=world,
@@ -63,13 +71,14 @@ def examine_traces(sources: Sequence[Source], window: Window | None = None) -> T
         seconds=max(rank.wall_us for rank in ranks) / 1e6,
         steps=max(rank.steps for rank in ranks),
         breakdown={rank.rank: _shares(rank) for rank in ranks},
+        judged=not blind,
         notes=notes,
     )
-    if any(rank.launches for rank in ranks) and not any(rank.calls for rank in ranks):
-        diagnosis = replace(
-            diagnosis, notes=[*notes, "There are no API calls here, so why the device idled is unknown."]
-        )
     return Traces(diagnosis, ranks, added([rank.calls for rank in ranks]), allocation_figures(logs) if logs else None)
+
+
+def _lacks_its_device(rank: Summary) -> bool:
+    return not rank.launches and rank.facts.allocations is None and any("Launch" in name for name in rank.calls)
 
 
 def _shares(rank: Summary) -> dict[str, float]:

@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from paceline.readers.traces.events import Event, Facts, Kind, chunks, device_kind
+from paceline.readers.traces.events import Event, Facts, Kind, device_kind
 from paceline.readers.traces.json_arrays import JsonArrays
+from paceline.readers.traces.text import utf8_chunks
 
 _DEVICE = {"kernel", "gpu_memcpy", "gpu_memset", "mtia_ccp_events", "Kernel", "Memcpy", "Memset"}
 _CALLS = {"cuda_runtime", "cuda_driver", "mtia_runtime", "xpu_runtime", "Runtime"}
@@ -48,7 +49,7 @@ _arguments = msgspec.json.Decoder(Arguments | None, strict=False).decode
 
 
 def events(path: Path, facts: Facts) -> Iterator[Event]:
-    arrays = JsonArrays(chunks(path, facts), facts, "ph|name|cat|args|pid|ts|dur|id|bp")
+    arrays = JsonArrays(utf8_chunks(path, facts), facts, "ph|name|cat|args|pid|ts|dur|id|bp")
     arrays.seek(rb'"traceEvents"\s*:\s*\[|^\s*\[(?=\s*\{\s*"(ph|name|cat|args)")')
     for batch in arrays.batches(Record):
         for record in batch:

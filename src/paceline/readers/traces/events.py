@@ -58,6 +58,8 @@ class Facts:
     repaired: int = 0
     cut: bool = False
     allocations: list[Allocation] | None = None
+    is_whole_log: bool = False  # and not what grep has left of one
+    unanswered: int = 0  # allocations that never returned
     live_bytes: int = 0  # at the end of a log, as is the next
     iterations: int = 0
     drawn: bool = False  # set beforehand, to get the events that are only drawn

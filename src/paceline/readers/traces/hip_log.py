@@ -35,12 +35,16 @@ def events(path: Path, facts: Facts) -> Iterator[Event]:
                 continue
             now, name, process = _number(stamp), message["name"], message["pid"] or message["old"] or ""
             key = process, message["thread"] or "", name
+            # A bar ends in no newline, so a grep for it keeps whichever line comes next.
+            facts.is_whole_log |= not progress and not re.search("alloc|Memcpy", name, re.IGNORECASE)
             if not message["status"]:
                 waiting[key] = now, message["arguments"], iteration
                 continue
             if key not in waiting:
                 continue
             began, arguments, during = waiting.pop(key)
+            if progress and during != iteration and not _ALLOCATING.match(name):
+                continue  # two such lines, which are no pair
             took = _number(stated[1]) if (stated := _DURATION.search(message["result"])) else now - began
             if _ALLOCATING.match(name) and (size := re.search(r", (\d+(?:,\d+)*)", arguments)):
                 if (
@@ -57,6 +61,7 @@ def events(path: Path, facts: Facts) -> Iterator[Event]:
             elif name.startswith("hipFree") and (pointer := _POINTER.search(arguments)):
                 live[process] -= held[process].pop(pointer[0].rstrip(","), 0)
             yield Event(Kind.CALL, name, (process or "host", key[1]), began, took, 0, {"arguments": arguments})
+    facts.unanswered = sum(bool(_ALLOCATING.match(name)) for _, _, name in waiting)
     facts.live_bytes, facts.iterations = max(live.values(), default=0), iteration or 0
 
 

@@ -16,7 +16,6 @@ _LONGEST_PACKET = 2**26
 _HEADER = re.compile(rb"\n([\x80-\xff]{0,4}[\x00-\x7f])")  # field 1, and a length
 _DEVICE, _COPIES = re.compile(r"device_(hip|hsa)$|kernel_dispatch"), re.compile(r"memory_copy")
 _HOST = {"rocm_hip": Kind.CALL, "rocm_hip_api": Kind.CALL, "hip_api": Kind.CALL, "python": Kind.OPERATOR}
-_HOST |= {kind.name.lower(): kind for kind in Kind if kind < Kind.OTHER}  # as `trace merge` writes them
 
 
 def protos() -> ModuleType:

@@ -53,8 +53,11 @@ def _event(kind: Kind, record: dict[str, Any], kernels: dict[int, str], operatio
 
 
 def csv_events(path: Path, facts: Facts) -> Iterator[Event]:
-    for row in csv.DictReader(lines(path, facts)):
+    rows = lines(path, facts)
+    names = next(csv.reader([next(rows)]))
+    for line in rows:
         try:
+            row = dict(zip(names, next(csv.reader([line])), strict=True))  # alone, so that a lost quote costs one row
             start, end, link = (int(row[key]) for key in ("Start_Timestamp", "End_Timestamp", "Correlation_Id"))
             if name := row.get("Kernel_Name"):
                 kind, lane = device_kind(name), (f"agent {row['Agent_Id']}", row["Queue_Id"])
@@ -63,7 +66,7 @@ def csv_events(path: Path, facts: Facts) -> Iterator[Event]:
             else:
                 name, lane, domain = row["Function"], ("host", row["Thread_Id"]), row["Domain"]
                 kind = Kind.CALL if domain.startswith("HIP") else Kind.MARK if "MARKER" in domain else Kind.OTHER
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, ValueError, csv.Error):
             facts.damaged += 1
         else:
             yield Event(kind, name, lane, start / 1000, (end - start) / 1000, link)

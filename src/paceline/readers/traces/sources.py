@@ -15,6 +15,7 @@ from paceline.readers.traces.text import encoding_of
 Reader = Callable[[Path, Facts], Iterator[Event]]
 
 _LOOKED_AT = 2**20
+_COMPRESSED = (".gz", ".xz", ".zst", ".bz2")
 _RANK = re.compile(r"(?:rank|worker)[-_]?(\d+)", re.IGNORECASE)
 _OUTPUT = re.compile(r"_?(results|(kernel|memory_copy|(hip|hsa|marker|rccl)_api)_trace)\..*")  # rocprofv3's suffixes
 
@@ -25,6 +26,11 @@ class Source:
 
     reader: Reader
     paths: tuple[Path, ...]
+
+    @property
+    def is_merged(self) -> bool:
+        """By `trace merge`, whose first packet names a rank."""
+        return self.reader is perfetto.events and b"rank " in next(chunks(self.paths[0], Facts(), 64))[:40]
 
     def events(self, facts: Facts) -> Iterator[Event]:
         return itertools.chain.from_iterable(self.reader(path, facts) for path in self.paths)
@@ -46,18 +52,30 @@ def find_sources(names: Sequence[str]) -> list[Source]:
             f"{(strangers or names)[0]} is neither a paceline run nor a trace. Give the --out of train or watch, traces"
             " from torch's profiler, rocprof or omnitrace, or the output of a program under AMD_LOG_LEVEL=3."
         )
-    tables: dict[Path, list[Path]] = {}
-    for path in (path for path, reader in readers.items() if reader is rocprofv3.csv_events):
-        tables.setdefault(_stem(path), []).append(path)
-    whole = [Source(reader, (path,)) for path, reader in readers.items() if reader is not rocprofv3.csv_events]
-    # rocprofv3 may write one process in several formats, and then the first stands for all.
-    by_output = {_stem(source.paths[0]): source for source in reversed(whole)}
+    # A file beside its compressed copy counts once, and so does what we have merged beside its parts.
     sources = [
-        source for source in whole if source.reader is chrome.events or by_output[_stem(source.paths[0])] is source
+        Source(r, (p,)) for p, r in readers.items() if p.suffix not in _COMPRESSED or p.with_suffix("") not in readers
     ]
-    return sources + [
-        Source(rocprofv3.csv_events, tuple(files)) for stem, files in tables.items() if stem not in by_output
-    ]
+    sources = [source for source in sources if not source.is_merged] or sources
+    outputs: dict[Path, list[Source]] = {}
+    for source in sources:
+        outputs.setdefault(_output_of(source), []).append(source)
+    return [_one_format(same) for same in outputs.values()]
+
+
+def _output_of(source: Source) -> Path:
+    """What the files have in common that rocprofv3 wrote of one process."""
+    (path,) = source.paths
+    if source.reader in (chrome.events, hip_log.events):
+        return path
+    if source.reader is rocprofv3.csv_events and not _OUTPUT.search(path.name):  # renamed
+        return path.parent / f"_{_RANK.findall(path.name)}"
+    return path.parent / (_OUTPUT.sub("", path.name) or "_")
+
+
+def _one_format(same: list[Source]) -> Source:
+    whole = (source for source in same if source.reader is not rocprofv3.csv_events)
+    return next(whole, Source(rocprofv3.csv_events, tuple(source.paths[0] for source in same)))
 
 
 def reader_for(path: Path) -> Reader | None:
@@ -81,7 +99,3 @@ def reader_for(path: Path) -> Reader | None:
     ):
         return hip_log.events
     return None
-
-
-def _stem(path: Path) -> Path:
-    return path.parent / (_OUTPUT.sub("", path.name) or "_")

@@ -1,6 +1,7 @@
 """The lines of a log or a table, however it was saved."""
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,16 @@ _LONGEST_LINE = 2**20
 
 def encoding_of(start: bytes) -> str:
     return "utf-16" if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+
+
+def utf8_chunks(path: Path, facts: Facts) -> Iterator[bytes]:
+    """Without a byte order mark. Bytes that aren't valid stay as they are."""
+    pieces = chunks(path, facts)
+    first = next(pieces)
+    if encoding_of(first) == "utf-16":
+        yield from map(str.encode, codecs.iterdecode(itertools.chain([first], pieces), "utf-16", "replace"))
+    else:
+        yield from itertools.chain([first.removeprefix(codecs.BOM_UTF8)], pieces)
 
 
 def lines(path: Path, facts: Facts) -> Iterator[str]:

@@ -79,5 +79,6 @@ def damage_notes(source: Source, facts: Facts) -> list[str]:
         "it is cut off, so its end is missing" * facts.cut,
         f"{facts.damaged:,} damaged event{'s were' if facts.damaged > 1 else ' was'} left out" * bool(facts.damaged),
         f"{facts.repaired:,} with invalid JSON could be repaired" * bool(facts.repaired),
+        f"{facts.unanswered:,} of its allocations never returned" * bool(facts.unanswered),
     ]
     return [f"{source.paths[0].name}: {'; '.join(filter(None, problems))}."] if any(problems) else []
