@@ -66,7 +66,7 @@ def test_kill_9_among_saves_loses_nothing_and_leaves_no_process(procs):
         family = descendants(job.pid)
         job.kill()
     wait_until(lambda: not any(map(is_alive, family)), 10)
-    assert show("run")["state"] == "failed"
+    wait_until(lambda: show("run")["state"] == "failed")  # its last thread may still hold the lock
     assert_goes_on_exactly(procs)
     assert not list(Path("run/checkpoints").glob(".*"))
 

@@ -64,7 +64,7 @@ def _sources(names: list[str], number: int | None) -> list[Source]:
     """A run stands for its own spans, and whatever it has profiled."""
     attempts = {name: chosen_attempt(Run(name), number) for name in names if Run(name).is_recorded()}
     others = [name for name in names if name not in attempts]
-    others += [str(attempt.traces) for attempt in attempts.values() if any(attempt.traces.glob("*.gz"))]
+    others += [str(attempt.traces) for attempt in attempts.values() if any(attempt.traces.rglob("*.gz"))]
     own = [Source(spans.events, (path,)) for a in attempts.values() for path in sorted(a.path.glob("events-*.jsonl"))]
     return (find_sources(others) if others else []) + own
 
