@@ -15,7 +15,7 @@ demo: .venv/.base
 	$(BIN)/paceline sample runs/demo --prompt "def " --temperature 0.7
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -82,7 +82,7 @@ def background(*arguments):
     try:
         yield job
     finally:
-        with contextlib.suppress(ProcessLookupError):
+        if job.poll() is None:  # one that has ended must have left nothing behind, which some tests check
             os.killpg(job.pid, signal.SIGKILL)
         job.wait()
 

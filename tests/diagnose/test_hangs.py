@@ -19,7 +19,8 @@ def said():
 
 
 def wait_for_stall(seconds):
-    wait_until(lambda: any(pulse.stalled_s > seconds for pulse in read_pulses(FOLDER, live=True)))
+    """After the ninth step, since starting up may take as long."""
+    wait_until(lambda: sum(p.step >= 9 and p.stalled_s > seconds for p in read_pulses(FOLDER, live=True)) == 2)
 
 
 @pytest.fixture

@@ -65,6 +65,7 @@ def test_kill_9_among_saves_loses_nothing_and_leaves_no_process(procs):
         wait_until(lambda: reached("run", 10))
         family = descendants(job.pid)
         job.kill()
+        job.wait()
     wait_until(lambda: not any(map(is_alive, family)), 10)
     wait_until(lambda: show("run")["state"] == "failed")  # its last thread may still hold the lock
     assert_goes_on_exactly(procs)
