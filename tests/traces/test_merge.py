@@ -56,7 +56,7 @@ def test_clocks_are_lined_up_and_steps_and_ranks_can_be_chosen():
     cli("trace", "merge", "ranks", "--ranks", "0,2")
     assert {rank for rank, *_ in slices()} == {"rank 0", "rank 2"}
     assert "no events of those ranks" in refused("trace", "merge", "ranks", "--ranks", 9)
-    assert "among the traces" in refused("trace", "merge", ".")
+    assert "among the traces" in refused("trace", "merge", "merged.pftrace")
 
 
 def test_profiled_steps_have_our_spans_change_nothing_and_line_up_with_the_recording():
