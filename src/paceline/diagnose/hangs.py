@@ -37,7 +37,7 @@ def find_hang(pulses: list[Pulse], folder: Path, earlier_seconds: float = 0) -> 
     stalled = min(pulse.stalled_s + now - pulse.time for pulse in pulses)
     least = max(PROMPT, *(max(min(3 * pulse.longest_s, 60), 5 * pulse.latest_s) for pulse in pulses))
     waiting = [pulse for pulse in pulses if len(pulses) > 1 and _is_waiting(pulse, now)]
-    absent = [pulse for pulse in pulses if pulse not in waiting]
+    absent = [pulse for pulse in pulses if len(pulses) == 1 or not _is_waiting(pulse, now)]
     hang = _among_absent(absent, bool(waiting), now) if absent else _among_waiting(waiting)
     quiet = min(pulse.quiet_s + now - pulse.time for pulse in pulses)
     if not hang or quiet < max(least, hang.seconds):

@@ -46,7 +46,7 @@ def find_sources(names: Sequence[str]) -> list[Source]:
         set(each_file(names)), key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
     )
     readers = {path: reader for path in paths if (reader := reader_for(path))}
-    strangers = [name for name in names if Path(name).is_file() and not reader_for(Path(name))]
+    strangers = [name for name in names if Path(name).is_file() and Path(name).absolute() not in readers]
     if strangers or not readers:
         raise UserError(
             f"{(strangers or names)[0]} is neither a paceline run nor a trace. Give the --out of train or watch, traces"
@@ -95,7 +95,7 @@ def reader_for(path: Path) -> Reader | None:
     if start.startswith(b"\n") and re.search(rb"[\x00-\x08]", start[:512]):
         return perfetto.events
     if "\0" not in text and any(
-        re.search(rb":\d:[\w. ]*:\s*\d+\s*: ?[\d,]+ us: ", piece) for piece in itertools.islice(pieces, 16)
+        re.search(hip_log.LOGGED.pattern.encode(), piece) for piece in itertools.islice(pieces, 16)
     ):
         return hip_log.events
     return None

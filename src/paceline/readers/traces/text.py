@@ -28,10 +28,9 @@ def utf8_chunks(path: Path, facts: Facts) -> Iterator[bytes]:
 
 def lines(path: Path, facts: Facts) -> Iterator[str]:
     """A progress bar's carriage return ends one too."""
-    decoder, rest = None, ""
-    for chunk in chunks(path, facts):
-        decoder = decoder or codecs.getincrementaldecoder(encoding_of(chunk))("replace")
-        *whole, rest = re.split(r"[\r\n]+", rest[-_LONGEST_LINE:] + decoder.decode(chunk))
+    rest = ""
+    for text in codecs.iterdecode(utf8_chunks(path, facts), "utf-8", "replace"):
+        *whole, rest = re.split(r"[\r\n]+", rest[-_LONGEST_LINE:] + text)
         yield from filter(None, whole)
     if rest:
         yield rest
