@@ -14,6 +14,7 @@ from typing import NamedTuple
 import pytest
 
 from paceline.cli.main import main
+from paceline.readers.pulses import read_pulses
 
 ROOT = Path(__file__).parent.parent
 SHARED = ROOT.parent / "shared" / "data"
@@ -114,6 +115,17 @@ def show(run):
 
 def reached(run, step):
     return Path(run, "run.json").exists() and show(run)["step"] >= step
+
+
+def rank_pids(run):
+    """Of the newest attempt, once every rank has begun to train."""
+
+    def found():
+        pulses = read_pulses(attempt := max(Path(run).glob("attempts/*")), live=True)
+        return len(pulses) == json.loads((attempt / "attempt.json").read_text())["world"] and pulses
+
+    wait_until(found)
+    return [pulse.pid for pulse in found()]
 
 
 def checkpoint(run, step=None):

@@ -14,6 +14,7 @@ from support import (
     descendants,
     is_alive,
     process,
+    rank_pids,
     reached,
     refused,
     show,
@@ -75,11 +76,11 @@ def test_kill_9_among_saves_loses_nothing_and_leaves_no_process(procs):
 def test_a_killed_rank_is_named_and_ends_the_job():
     with background(*TRAIN, "run", "--procs", 2, "--workers", 0) as job:
         wait_until(lambda: reached("run", 1))
-        ranks = [pid for pid in descendants(job.pid) if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
-        os.kill(max(ranks), signal.SIGKILL)
+        ranks = rank_pids("run")
+        os.kill(ranks[1], signal.SIGKILL)
         assert job.wait(60) == 1
     assert "Rank 1 was killed by SIGKILL" in Path("background.log").read_text()
-    assert not any(map(is_alive, ranks))
+    wait_until(lambda: not any(map(is_alive, ranks)), 10)
 
 
 def test_one_ranks_exception_is_the_only_one_shown():

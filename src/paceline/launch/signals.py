@@ -1,5 +1,6 @@
 """How our processes end: a signal is a request that the loop honours between steps, and no child is orphaned."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -73,5 +74,16 @@ def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
         os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def end_with_launcher() -> None:
+    """The same for a rank, whose parent may be a fork server that stays for as long as its children do."""
+
+    def watch() -> None:
+        if launcher := multiprocessing.parent_process():
+            launcher.join()
+            os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -7,6 +7,7 @@ through a file, talk over loopback, and end when the launcher does.
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from typing import Any, TypeVar
 
 from paceline.core.errors import RunError, UserError
 from paceline.launch.ranks import Place
-from paceline.launch.signals import ProfileRequest, StopRequest, end_with_parent
+from paceline.launch.signals import ProfileRequest, StopRequest, end_with_launcher
 
 T = TypeVar("T")
 
@@ -31,7 +32,8 @@ _GRACE_SECONDS = 2  # for rank 0, which holds the run, to finish its records aft
 
 def run_ranks(job: Callable[[Place], T], procs: int) -> T:
     """Run a picklable `job` as each of `procs` ranks, and return what rank 0 returns."""
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    context.set_forkserver_preload(["paceline.launch.warm"])
     ranks: list[BaseProcess] = []
     reports: dict[Connection, int] = {}
 
@@ -45,7 +47,7 @@ def run_ranks(job: Callable[[Place], T], procs: int) -> T:
             for rank in range(procs):
                 place = Place(rank, procs, rank, procs, f"file://{Path(folder, 'store')}")
                 ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(target=_be_rank, args=(job, place, theirs))
+                process = context.Process(target=_be_rank, args=(pickle.dumps(job), place, dict(os.environ), theirs))
                 process.start()
                 theirs.close()
                 ranks.append(process)
@@ -100,13 +102,17 @@ def _death(rank: int, code: int, stop: StopRequest) -> BaseException:
     return RunError(f"Rank {rank} {how}{hint}. The same command goes on from the newest checkpoint.")
 
 
-def _be_rank(job: Callable[[Place], Any], place: Place, report: Connection) -> None:
-    end_with_parent()
+def _be_rank(job: bytes, place: Place, environment: dict[str, str], report: Connection) -> None:
+    end_with_launcher()
+    os.environ.clear()  # it is the fork server's, which may be older than this job
+    os.environ.update(environment)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     try:
-        report.send((None, job(place)))
+        report.send((None, pickle.loads(job)(place)))
         return
     except (UserError, RunError, KeyboardInterrupt) as error:
         failure = UserError(*error.args) if isinstance(error, UserError) else error
