@@ -43,6 +43,27 @@ def positions(start: int, stop: int, width: int, device: torch.device) -> Tensor
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
+class Past:
+    """What a decoder layer remembers while translating: the keys and values of the source and of each hypothesis."""
+
+    def __init__(self) -> None:
+        self.source: Tensor | None = None
+        self.own: list[Tensor] = []
+
+    @property
+    def length(self) -> int:
+        return self.own[0].size(2) if self.own else 0
+
+    def extend(self, *new: Tensor) -> list[Tensor]:
+        self.own = [torch.cat(pair, dim=2) for pair in zip(self.own, new, strict=True)] if self.own else list(new)
+        return self.own
+
+    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
+        self.own = [cached[hypotheses] for cached in self.own]
+        if sentences is not None and self.source is not None:
+            self.source = self.source[:, sentences]
+
+
 class Layer(nn.Module):
     """An encoder layer; with `cross`, a decoder layer."""
 
@@ -57,25 +78,23 @@ class Layer(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
         self.dropout, self.relu_dropout = Dropout(config.dropout), Dropout(config.relu_dropout)
 
-    def forward(
-        self, x: Tensor, real: Tensor, source: Tensor | None = None, past: list[Tensor] | None = None
-    ) -> Tensor:
-        """`real` marks the source's tokens. `source` is its keys and values; `past`, a cache that is extended."""
+    def forward(self, x: Tensor, real: Tensor, source: Tensor | None = None, past: Past | None = None) -> Tensor:
+        """`real` marks the source's tokens, and `source` is the encoder's output. `past` is filled and extended."""
 
         def attend_to_self(x: Tensor) -> Tensor:
             queries, keys, values = self.heads(self.qkv(x))
             if source is None:
                 return self.out(self._attend(queries, keys, values, attn_mask=real))
-            if past:
-                keys, values = torch.cat([past[0], keys], dim=2), torch.cat([past[1], values], dim=2)
             if past is not None:
-                past[:] = keys, values
+                keys, values = past.extend(keys, values)
             return self.out(self._attend(queries, keys, values, is_causal=past is None))
 
         def attend_to_source(x: Tensor) -> Tensor:
-            assert source is not None
+            known = self.heads(self.cross_kv(source)) if past is None or past.source is None else past.source
+            if past is not None:
+                past.source = known
             (queries,) = self.heads(self.cross_q(x).view(len(real), -1, x.size(2)))
-            return self.cross_out(self._attend(queries, *source, attn_mask=real)).view(x.shape)
+            return self.cross_out(self._attend(queries, *known, attn_mask=real)).view(x.shape)
 
         x = self._branch(self.norms[0], x, attend_to_self)
         if source is not None:
@@ -120,22 +139,18 @@ class Transformer(nn.Module):
         """The logits for each target token. Negative ids are padding."""
         return self.decode(F.pad(target[:, :-1], (1, 0), value=self.end), *self.encode(source))
 
-    def encode(self, source: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Which source tokens are real, and each decoder layer's keys and values for them."""
+    def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """Which source tokens are real, and their vectors."""
         real = (source >= 0)[:, None, None]
         x = self._embed(source, self.source_embedding, 0)
         for layer in self.encoder:
             x = layer(x, real)
-        x = self.encoder_norm(x)
-        decoder: Any = self.decoder
-        return real, [layer.heads(layer.cross_kv(x)) for layer in decoder]
+        return real, self.encoder_norm(x)
 
-    def decode(
-        self, tokens: Tensor, real: Tensor, sources: list[Tensor], pasts: list[list[Tensor]] | None = None
-    ) -> Tensor:
-        x = self._embed(tokens, self.target_embedding, pasts[0][0].size(2) if pasts and pasts[0] else 0)
+    def decode(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
+        x = self._embed(tokens, self.target_embedding, pasts[0].length if pasts else 0)
         for index, layer in enumerate(self.decoder):
-            x = layer(x, real, sources[index], pasts[index] if pasts else None)
+            x = layer(x, real, source, pasts[index] if pasts else None)
         return F.linear(self.decoder_norm(x), self.output)
 
     def _embed(self, tokens: Tensor, table: Tensor, start: int) -> Tensor:

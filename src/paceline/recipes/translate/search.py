@@ -8,7 +8,7 @@ and its length limit is its own, so nothing about it depends on the others.
 import torch
 from torch import Tensor
 
-from paceline.recipes.translate.model import Transformer
+from paceline.recipes.translate.model import Past, Transformer
 
 
 def length_limits(source: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def length_limits(source: Tensor) -> Tensor:
 
 def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, penalty: float) -> list[list[int]]:
     """The best translation of each row, without its end token. `limits` is the most tokens for each, with it."""
-    real, sources = model.encode(source)
+    real, encoded = model.encode(source)
     results: list[list[int]] = [[] for _ in source]
     rows = torch.arange(len(source), device=source.device)  # of the sentences still being searched
     tokens = source.new_full((len(source), 1, 1), model.end)  # (sentences, hypotheses, length)
@@ -25,10 +25,10 @@ def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, p
         torch.zeros(len(source), 1, device=source.device),
         torch.full_like(rows, -torch.inf, dtype=torch.float32),
     )
-    pasts: list[list[Tensor]] = [[] for _ in sources]
+    pasts = [Past() for _ in model.decoder]
     while len(rows):
         sentences, width, length = tokens.shape
-        logits = model.decode(tokens[:, :, -1].reshape(-1, 1), real, sources, pasts)
+        logits = model.decode(tokens[:, :, -1].reshape(-1, 1), real, encoded, pasts)
         extended = totals[:, :, None] + logits.float().log_softmax(2).view(sentences, width, -1)
 
         ended, which = (extended[:, :, model.end] / length**penalty).max(1)
@@ -43,8 +43,8 @@ def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, p
         going = ((length < limits) & (totals[:, 0] / limits**penalty > best)).nonzero()[:, 0]
         parents, words = choices[going] // extended.size(2), choices[going] % extended.size(2)
         tokens = torch.cat([tokens[going[:, None], parents], words[:, :, None]], dim=2)
-        pasts = [[cached[(going[:, None] * width + parents).flatten()] for cached in past] for past in pasts]
+        for past in pasts:
+            past.select((going[:, None] * width + parents).flatten(), going if len(going) < sentences else None)
         if len(going) < sentences:
             rows, limits, best, totals, real = (each[going] for each in (rows, limits, best, totals, real))
-            sources = [layer[:, going] for layer in sources]
     return results
