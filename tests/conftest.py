@@ -2,13 +2,20 @@ import os
 import random
 
 import pytest
+from corpora import write_images, write_parallel, write_sign_llava
 from hypothesis import settings
-from support import SHARED, missing
+from support import missing, shared
+
+from paceline.engine.api import SHARDING
+from paceline.launch import spawn
+from paceline.recipes import BUILT_IN
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy-secret", AWS_DEFAULT_REGION="us-east-1")
 os.environ.setdefault("HF_HOME", os.path.expanduser("~/.cache/huggingface"))  # noqa: PTH111
 
 
@@ -17,6 +24,13 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test works in a folder of its own, with an empty cache of measurements."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(autouse=True)
+def warm_ranks(monkeypatch):
+    """All ranks of this process come from one fork server, so that imports for every test what any of them needs."""
+    imports = ["paceline.engine.attempt", *SHARDING, "transformers.models.llama.modeling_llama"]
+    monkeypatch.setattr(spawn, "run_ranks", lambda job, procs, _, real=spawn.run_ranks: real(job, procs, imports))
 
 
 @pytest.fixture
@@ -32,8 +46,21 @@ def text(tmp_path):
     return path
 
 
-def shared(name):
-    return SHARED / name if (SHARED / name).exists() else missing(f"{SHARED / name} is absent")
+@pytest.fixture(params=BUILT_IN)
+def recipe(request, text):
+    """A recipe's name and flags; flags that add noise of its own; and an uneven micro-batch."""
+    flags, noise, micro_batch = {
+        "gpt": lambda: (["--data", text], ["--dropout", 0.1], 5),
+        "translate": lambda: (["--data", write_parallel(), "--source=en", "--target=de"], ["--dropout", 0.1], 80),
+        "sign": lambda: (
+            ["--data", write_sign_llava(), "--task-weights", 2, 1, 1, 1, "--jitter=0.2", "--noise=0.1"],
+            [],
+            3,
+        ),
+        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
+        "mae": lambda: (["--data", write_images()], [], 5),
+    }[request.param]()
+    return [request.param, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch
 
 
 @pytest.fixture

@@ -39,6 +39,10 @@ def missing(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def shared(name):
+    return SHARED / name if (SHARED / name).exists() else missing(f"{SHARED / name} is absent")
+
+
 def torchrun(ranks=2):
     private = [sys.executable, str(Path(__file__).with_name("loopback.py"))]
     if subprocess.run([*private, "true"], capture_output=True).returncode:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -142,3 +143,67 @@ class FailsOnOneRank(Plain):
 class Drawing(Noisy):
     def preview(self, model):
         return {"a/noise": torch.rand_like(torch.empty(4, 3, 8, 8))}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.dropout = nn.Linear(16, 7), nn.Linear(7, 16), nn.Dropout(0.1)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return x + self.gain * self.down(self.dropout(self.up(x).tanh()))
+
+
+class Stacked(Plain):
+    """Repeated blocks that the recipe doesn't name, with a scalar weight and rows that don't divide over the ranks."""
+
+    def model(self):
+        return nn.Sequential(nn.Linear(6, 16), Block(), Block(), Block(), nn.Linear(16, 2))
+
+
+class Meddling(Stacked):
+    def loss(self, model, batch):
+        return super().loss(model, batch) + (model[1].up.weight @ torch.ones(16)).sum()
+
+
+@dataclass(frozen=True)
+class CrampedConfig(ToyConfig):
+    fitting: int = 2
+    failing: str = "forward"
+
+
+class Cramped(Plain):
+    """On its last rank, from its third pass on, a micro-batch of more than `fitting` samples runs out of memory."""
+
+    config = CrampedConfig()
+    passes = 0
+
+    def loss(self, model, batch):
+        def fail(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        self.passes += model.training
+        hidden = model[:2](batch[0])
+        is_last = not dist.is_initialized() or dist.get_rank() == dist.get_world_size() - 1
+        if is_last and model.training and self.passes >= 3 and len(hidden) > self.config.fitting:
+            fail() if self.config.failing == "forward" else hidden.register_hook(fail)
+        return F.mse_loss(model[2:](hidden), batch[1])
+
+
+class Deep(Plain):
+    def model(self):
+        return nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 2))
+
+
+class Contrastive(Deep):
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch[0]) @ batch[1].T, torch.arange(len(batch[0])))
+
+
+class Gated(Noisy):
+    """Slow until the file `go` exists, so that a test can interrupt it however busy the machine is."""
+
+    def loss(self, model, batch):
+        time.sleep(0 if os.path.exists("go") else 0.5)  # noqa: PTH110
+        return super().loss(model, batch)

@@ -13,7 +13,7 @@ from toys import Plain
 import paceline
 from paceline.core.errors import RunError
 from paceline.engine.checkpoint import saver
-from paceline.engine.checkpoint.shards import Slice, read_tensors, write_shard
+from paceline.engine.checkpoint.shards import Slice, Stored, write_shard
 
 TRAIN = ["train", toy("Noisy"), "--save-every", 3, "--out"]
 DAMAGE = {
@@ -156,7 +156,8 @@ def test_slices_of_any_shape_and_type_are_joined():
         manifest["files"][f"{rank}.safetensors"], entries = write_shard(Path(f"{rank}.safetensors"), boxes)
         for name, entry in entries.items():
             manifest["tensors"].setdefault(name, entry | {"slices": []})["slices"] += entry["slices"]
-    torch.testing.assert_close(dict(read_tensors(Path(), manifest, "")), whole)
+    torch.testing.assert_close(dict(stored := Stored(Path(), manifest, "")), whole)
+    assert stored.rows("torch.int64", slice(1, 3)).equal(whole["torch.int64"][1:3])
 
 
 def test_extra_state_empty_tensors_and_strided_weights_come_back():

@@ -9,7 +9,7 @@ from support import assert_same_run, cli, process, show, toy, weights
 from toys import Plain, Wide
 
 import paceline
-from paceline.engine import choices
+from paceline.engine import choices, sizing
 from paceline.engine.trial import Trial
 
 
@@ -84,7 +84,7 @@ def test_a_slow_data_set_gets_workers():
 
 @pytest.mark.parametrize(("batch", "world", "limit", "expected"), [(16, 3, None, 6), (512, 8, 8, 8), (20, 1, 8, 7)])
 def test_the_default_micro_batch(batch, world, limit, expected):
-    assert choices.choose_micro_batch(batch, world, limit).value == expected
+    assert sizing.even_pieces(-(-batch // world), limit) == expected
 
 
 @pytest.mark.parametrize("fault", ["no compiler", "missing header"])

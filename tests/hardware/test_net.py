@@ -10,7 +10,6 @@ import pytest
 from support import PACELINE, cli, process, refused, torchrun
 
 from paceline.hardware.links import slow_links
-from paceline.launch.ranks import srun_place
 
 SMALL = ["net", "--device", "cpu", "--max-bytes", 2**16]
 
@@ -32,20 +31,6 @@ def test_a_wrong_sum_fails_it_under_torchrun():
     )
     out = process(*SMALL, launcher=[*torchrun(), "faulty.py"], status=1).out
     assert {line.split()[0] for line in out.splitlines() if line.endswith("WRONG")} == {"broadcast"}
-
-
-def test_sruns_tasks_meet_on_its_first_node(monkeypatch):
-    values = {
-        "PROCID": 5,
-        "STEP_NUM_TASKS": 16,
-        "LOCALID": 1,
-        "JOB_ID": 1234567,
-        "STEP_NODELIST": "nid[005012-005014,007],x",
-    }
-    for name, value in values.items():
-        monkeypatch.setenv(f"SLURM_{name}", str(value))
-    place = srun_place()
-    assert (place.rank, place.world, place.local_rank, place.rendezvous) == (5, 16, 1, "tcp://nid005012:24567")
 
 
 def test_links_are_compared_with_their_kind_and_a_bad_card_is_named_once():

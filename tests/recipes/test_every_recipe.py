@@ -1,44 +1,31 @@
 """The promises of the engine, kept by each built-in recipe."""
 
 import pytest
-from corpora import write_images, write_parallel, write_sign_llava
 from support import assert_same_run, cli, show, snapshot
 
-from paceline.recipes import BUILT_IN
 
-
-@pytest.fixture(params=BUILT_IN)
-def recipe(request, text):
-    """A recipe's name and flags; flags that add noise of its own; and an uneven micro-batch."""
-    flags, noise, micro_batch = {
-        "gpt": lambda: (["--data", text], ["--dropout", 0.1], 5),
-        "translate": lambda: (["--data", write_parallel(), "--source=en", "--target=de"], ["--dropout", 0.1], 80),
-        "sign": lambda: (
-            ["--data", write_sign_llava(), "--task-weights", 2, 1, 1, 1, "--jitter=0.2", "--noise=0.1"],
-            [],
-            3,
-        ),
-        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
-        "mae": lambda: (["--data", write_images()], [], 5),
-    }[request.param]()
-    return [request.param, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch
-
-
-@pytest.mark.parametrize("procs", [1, 3])
-def test_it_resumes_bit_for_bit(recipe, procs):
-    flags, noise, _ = recipe
+@pytest.mark.parametrize(("procs", "strategy"), [(1, "ddp"), (3, "zero3")])
+def test_it_resumes_bit_for_bit(recipe, procs, strategy):
+    flags, noise = [*recipe[0], "--strategy", strategy], recipe[1]
     cli("train", *flags, *noise, "--out", "unbroken", "--procs", procs, "--workers", 0)
     cli("train", *flags, *noise, "--out", "run", "--procs", procs, "--workers", 1, "--stop-at", 4)
     cli("resume", "run", "--workers", 0)
     assert_same_run("run", "unbroken")
 
 
-def test_two_ranks_with_many_micro_batches_equal_one_to_rounding(recipe):
+def test_a_run_that_moves_through_every_strategy_and_world_size_equals_one_process(recipe):
     flags, _, micro_batch = recipe
-    cli("train", *flags, "--out", "one", "--eps", 1e-4)  # AdamW would blow up the rounding of gradients near 0
-    cli("train", *flags, "--out", "two", "--eps", 1e-4, "--procs", 2, "--micro-batch", micro_batch)
-    assert_same_run("one", "two", tolerance=1e-4)
-    assert show("one")["validations"][0] == pytest.approx(show("two")["validations"][0], rel=1e-4)
+    train = ["train", *flags, "--eps", 1e-4, "--out"]  # AdamW would blow up the rounding of gradients near 0
+    cli(*train, "one")
+    cli(*train, "moved", "--micro-batch", micro_batch, "--procs", 2, "--stop-at", 2)
+    cli("resume", "moved", "--procs", 2, "--strategy", "zero1", "--stop-at", 4)
+    cli("resume", "moved", "--procs", 3, "--strategy", "zero2", "--stop-at", 5)
+    cli("resume", "moved", "--procs", 4, "--strategy", "hsdp", "--shard-size", 2, "--stop-at", 7)
+    cli("resume", "moved", "--procs", 2, "--strategy", "zero3", "--recompute", "--stop-at", 9, "--eval-every", 9)
+    sharded = show("moved")["validations"][-1]
+    assert cli("eval", "moved", "--json").json() == pytest.approx(sharded, rel=1e-4)
+    cli("resume", "moved", "--procs", 1, "--offload", "--no-recompute")
+    assert_same_run("one", "moved", tolerance=1e-4)
 
 
 def test_it_passes_verify(recipe):

@@ -18,7 +18,7 @@ from paceline.hardware.gpus import gpu_sections, gpu_vendors
 from paceline.hardware.host import host_sections
 from paceline.hardware.saved import explain
 from paceline.hardware.sections import Section
-from paceline.launch.ranks import Place, launched_place, srun_place
+from paceline.launch.ranks import Place, launched_place
 from paceline.readers.traces.events import Facts
 from paceline.readers.traces.text import lines
 
@@ -98,7 +98,7 @@ def _this_machine(try_compiling: bool) -> list[Section]:
 def net_command(arguments: list[str]) -> int:
     about = "Time and check the collectives and every pair of ranks. It also runs under torchrun and srun."
     flags = updated(Timing(), parse(arguments, "net", about, net=Timing())["net"])
-    job, place = functools.partial(_measure, flags), launched_place() or srun_place()
+    job, place = functools.partial(_measure, flags), launched_place()
     if place and (flags.procs not in (None, place.world) or place.world == 1):
         raise UserError("Under a launcher, start at least 2 ranks with its own flags, and leave out --procs.")
     result = job(place) if place else on_ranks(job, flags.procs or _default_procs(flags.device))
@@ -121,7 +121,7 @@ def _measure(flags: Timing, place: Place) -> dict[str, Any]:
     from paceline.engine.device import pick_device
     from paceline.hardware.net import measure_net
 
-    share_cores(place.local_world)
+    share_cores(place)
     device = "cpu" if flags.device == "auto" and torch.cuda.device_count() < place.local_world else flags.device
     return measure_net(place, pick_device(device, place), flags.max_bytes)
 

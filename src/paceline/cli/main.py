@@ -21,6 +21,8 @@ COMMANDS = {
     "export": ("using", "RUN DEST", "write the weights for use elsewhere"),
     "prepare": ("preparing", "KIND SOURCE...", "tokenise text or parallel text, or decode images, ahead of training"),
     "verify": ("training", "RECIPE", "check that the gradient doesn't depend on how a batch is split"),
+    "plan": ("planning", "RECIPE", "give the memory on each device before launch, and a strategy that fits"),
+    "submit": ("submitting", "-- ARGS...", "write a SLURM batch script that requeues itself, and submit it"),
     "watch": ("diagnosing", "-- COMMAND...", "record where an unmodified script's time goes"),
     "diagnose": ("diagnosing", "PATH...", "say why a run is slow or stuck, from the run, traces or logs"),
     "report": ("diagnosing", "PATH...", "write one HTML page about a run or traces, or compare two runs"),

@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from paceline.cli.flags import leading, parse, print_json
-from paceline.core.run import Run
 from paceline.core.summary import summarize
+from paceline.engine.remote import local_run
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 40
@@ -21,7 +21,7 @@ class Showing:
 def show_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="show RUN")
     given = parse(rest, "show RUN", "A run's state, progress and losses, and what was chosen and why.", run=Showing())
-    summary = summarize(Run(names[0]))
+    summary = summarize(local_run(names[0]))
     if given["run"].get("json"):
         print_json(summary)
         return

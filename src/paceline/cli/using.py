@@ -12,6 +12,7 @@ from paceline.core.source import RecipeSource
 from paceline.core.values import updated
 from paceline.engine.api import on_ranks
 from paceline.engine.process import import_torch
+from paceline.engine.remote import local_run
 from paceline.recipes import find_recipe, load_defaults, load_recipe
 
 _OWN_FLAGS = " Name a run to see its recipe's own flags."
@@ -38,14 +39,18 @@ class Weights(RecipePlace):
 class Running(Weights):
     device: Device = "auto"
     """Where to run the model."""
+    procs: int = 1
+    """Ranks to share the work. A model that was trained in shards is sharded over them."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, 1, names="procs")
 
 
 @dataclass(frozen=True)
 class Evaluating(Running):
     data: str | None = None
     """Score all of this data, in place of the validation split."""
-    procs: int = 1
-    """Ranks to share the work."""
     micro_batch: int | None = None
     """Samples in one forward pass; the run's own by default."""
     workers: int | None = None
@@ -57,7 +62,7 @@ class Evaluating(Running):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_range(self, 1, names="procs micro_batch")
+        check_range(self, 1, names="micro_batch")
         check_range(self, 0, names="workers")
 
 
@@ -95,7 +100,7 @@ def sample_command(arguments: list[str]) -> None:
     trained = _trained(names[0], flags, flags.device)
     from paceline.engine.trained import sample_run
 
-    sample_run(trained, options)
+    on_ranks(functools.partial(sample_run, trained, options), flags.procs)
 
 
 def export_command(arguments: list[str]) -> None:
@@ -121,7 +126,7 @@ def defaults_for(source: RecipeSource) -> Config:
 
 
 def _run_defaults(run: str, arguments: list[str]) -> Config:
-    return defaults_for(source_of(Run(run), _recipe_flag(arguments)))
+    return defaults_for(source_of(local_run(run), _recipe_flag(arguments)))
 
 
 def _recipe_flag(arguments: list[str]) -> str | None:
@@ -131,7 +136,7 @@ def _recipe_flag(arguments: list[str]) -> str | None:
 
 
 def _trained(name: str, flags: Weights, device: str) -> Any:
-    run = Run(name)
+    run = local_run(name, every_checkpoint=flags.average > 1 or isinstance(flags.checkpoint, int))
     load = functools.partial(load_recipe, source_of(run, flags.recipe))
     import_torch()
     from paceline.engine.trained import Trained

@@ -16,6 +16,7 @@ from paceline.core.errors import UserError
 ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_tokens"))
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
+Strategy = Literal["ddp", "zero1", "zero2", "zero3", "hsdp"]
 
 
 def flag(name: str) -> str:
@@ -144,9 +145,17 @@ class Execution:
     device: Device = "auto"
     """ROCm counts as cuda."""
     micro_batch: int | Literal["auto"] = "auto"
-    """Samples (with --batch-tokens, tokens) in one forward pass; auto is the batch over the ranks, within limits."""
-    strategy: Literal["ddp"] = "ddp"
-    """How the ranks share the work."""
+    """Samples (with --batch-tokens, tokens) in one forward pass; auto is the fastest that fits."""
+    strategy: Strategy = "ddp"
+    """What the ranks divide: zero1 the optimizer's state, zero2 also the gradients, zero3 and hsdp also the weights."""
+    shard_size: int | None = None
+    """hsdp: how many ranks share one replica of the model; by default, those of one machine."""
+    recompute: bool = False
+    """Run each block again in backward, and keep only its inputs: a third more time for far less memory."""
+    offload: bool = False
+    """With a sharded strategy: keep the shards in the host's memory, and update them there."""
+    deepspeed: str | None = None
+    """Have DeepSpeed share the work as this JSON file says, in place of --strategy."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The number format of matrix products. Weights stay in float32."""
     compile: Literal["auto", "on", "off"] = "auto"
@@ -165,9 +174,38 @@ class Execution:
     """Steps between previews, for a recipe that draws them; 0 draws only at the end."""
     profile: str | None = None
     """Record the steps A-B with torch's profiler, on every rank. SIGUSR2 records the next three at any time."""
+    mirror: str | None = None
+    """Keep a copy of the run at this URL, such as s3://bucket/name, which resume, sample and export then take."""
+    wandb: str | None = None
+    """Send metrics and previews to this Weights & Biases project, given as PROJECT or ENTITY/PROJECT."""
+    wandb_name: str | None = None
+    """The run's name there; its folder's by default."""
+    wandb_checkpoints: bool = False
+    """Send checkpoints too, so that resume, sample and export can take wandb://ENTITY/PROJECT/ID."""
 
     def __post_init__(self) -> None:
-        check_range(self, 1, names="procs micro_batch stop_at")
+        check_range(self, 1, names="procs micro_batch stop_at shard_size")
         check_range(self, 0, names="workers save_every save_minutes keep eval_every preview_every")
         if self.profile is not None:
             number_range(self.profile, "--profile")
+        if self.deepspeed and (self.strategy != "ddp" or self.offload):
+            raise UserError(
+                "The file of --deepspeed says what to shard and offload. Leave out --strategy and --offload."
+            )
+        if self.offload and self.strategy == "ddp":
+            raise UserError("--offload moves shards, and ddp has none. Add --strategy zero2 or zero3.")
+        if self.mirror and "://" not in self.mirror:
+            raise UserError(
+                f"--mirror is {self.mirror}, but must be a URL such as s3://bucket/name or file:///a/folder."
+            )
+        if self.wandb and not re.fullmatch(r"([^/\\#?%:]+/)?[^/\\#?%:]+", self.wandb):
+            raise UserError(f"--wandb is {self.wandb}, but must be PROJECT or ENTITY/PROJECT.")
+        if self.wandb_checkpoints and self.wandb is None:
+            raise UserError("--wandb-checkpoints needs a project. Add --wandb PROJECT.")
+
+    def shards(self, world: int, local_world: int) -> int:
+        """Into how many parts the strategy cuts a tensor."""
+        size = {"ddp": 1, "hsdp": self.shard_size or local_world}.get(self.strategy, world)
+        if world % size:
+            raise UserError(f"hsdp can't divide {world} ranks into groups of {size}. Give a --shard-size that does.")
+        return size

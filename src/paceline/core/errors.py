@@ -12,6 +12,10 @@ class RunError(Exception):
     """A failure with a known cause that is nobody's mistake, such as a full disk. Exit status 1."""
 
 
+class Restart(RunError):
+    """A failure that the run has noted, and that its next launch avoids."""
+
+
 def require(module: str, purpose: str, *, extra: str | None = None, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -16,6 +16,19 @@ def usable_cores() -> int:
     return cores
 
 
+def available_memory() -> int:
+    """The bytes that could be taken without swapping, within the limit of the container or the SLURM job."""
+    free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2  # where there is no /proc to ask
+    with suppress(OSError, IndexError):
+        free = int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * 1024
+        own = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().partition("0::/")[2].strip())
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such group, or a limit of "max"
+                used = int((group / "memory.stat").read_text().split()[1])  # anonymous pages: the cache gives way
+                free = min(free, int((group / "memory.max").read_text()) - used)
+    return free
+
+
 def cpu_name() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:

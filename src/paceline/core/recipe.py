@@ -72,8 +72,12 @@ class Recipe:
         return None
 
     def blocks(self, model: Any) -> Sequence[nn.Module]:
-        """The parts to compile one by one, which is quicker than the whole model when they repeat."""
+        """The parts to compile, shard and recompute one by one. Only their own forward() may use their weights."""
         return [model]
+
+    def weight(self, name: str) -> Tensor:
+        """The value of a parameter that `model()` left on the meta device, so that no rank need hold them all."""
+        raise UserError(f"model() left {name} on the meta device. Give {type(self).__name__} a method weight(name).")
 
     def omitted(self, model: Any) -> Collection[str]:
         """The names in `state_dict()` that checkpoints leave out, because `model()` always gives them again."""

@@ -7,6 +7,7 @@ compared with it, so a command still resumes its run after a default or a preset
 
 import dataclasses
 import os
+import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,7 +107,15 @@ def execution_for(request: Request, defaults: Config, run: Run) -> Execution:
     else:
         preset = preset_values(defaults, request.preset)
         earlier = {name: value for name, value in preset.items() if name in EXECUTION - {"micro_batch"}}
-    return updated(Execution(), earlier | {k: v for k, v in request.values.items() if k in EXECUTION})
+    given = {name: value for name, value in request.values.items() if name in EXECUTION}
+    if given.get("mirror"):
+        given["mirror"] = absolute(given["mirror"]).rstrip("/") if "://" in given["mirror"] else given["mirror"]
+    if given.get("deepspeed"):  # each of the two ways to shard takes back the other
+        earlier |= {"strategy": "ddp", "offload": False}
+        given["deepspeed"] = absolute(os.fspath(given["deepspeed"]))
+    elif "strategy" in given:
+        earlier |= {"deepspeed": None} | ({"offload": False} if given["strategy"] == "ddp" else {})
+    return updated(Execution(), earlier | given)
 
 
 def _refuse_changes(
@@ -141,4 +150,6 @@ def _stored_values(defaults: Config, record: dict[str, Any]) -> dict[str, Any]:
 
 def absolute(path: str) -> str:
     """So that a run can be resumed from any working directory. A URL stays as it is."""
+    if re.search(r"://[^/]*:[^/]*@", path):
+        raise UserError("A run stores its URLs, so they can't hold a password. Give keys through the environment.")
     return path if "://" in path else os.path.normpath(Path(path).expanduser().absolute())

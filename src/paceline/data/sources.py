@@ -16,6 +16,8 @@ from typing import Any, BinaryIO
 from paceline.core.errors import UserError, require
 from paceline.core.files import sha256_of
 from paceline.core.lock import LOCK
+from paceline.core.storage import is_url
+from paceline.data.remote import as_path
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
@@ -60,6 +62,9 @@ def each_file(sources: Sequence[str], dangling: bool = False) -> Iterator[Path]:
     `dangling` includes links to nothing.
     """
     for source in sources:
+        if is_url(source):
+            yield from _remote_files(source)
+            continue
         path, empty = Path(source).expanduser(), True
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if not matches:
@@ -74,10 +79,20 @@ def each_file(sources: Sequence[str], dangling: bool = False) -> Iterator[Path]:
             raise UserError(f"{source} holds no files. Give the folder that has the data.")
 
 
+def _remote_files(url: str) -> list[Path]:
+    path, root = as_path(url), root_of(url)
+    found = [path] if path.is_file() else path.glob("**" if path.is_dir() else "")
+    if not (files := sorted(f for f in found if f.is_file() and all(map(visible, f.relative_to(root).parts)))):
+        raise Missing(f"Nothing was found at {url}. Give the URL of a file, a folder or a glob.")
+    return files
+
+
 def root_of(source: str) -> Path:
     """The folder that all of a source's files lie under."""
-    path = Path(source).expanduser().absolute()
-    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+    folder = as_path(source).absolute()
+    while not folder.is_dir() and folder != folder.parent:
+        folder = folder.parent
+    return folder
 
 
 def _walk(folder: Path, dangling: bool) -> Iterator[Path]:

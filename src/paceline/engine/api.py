@@ -4,20 +4,24 @@ import copy
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from paceline.core.errors import UserError
+from paceline.core.config import Config
+from paceline.core.console import say
+from paceline.core.errors import Restart, UserError
 from paceline.core.recipe import Recipe
 from paceline.core.request import Request, execution_for
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource, defaults_of, refuse_while_importing
 from paceline.core.summary import summarize
+from paceline.engine.remote import check_ahead, finish_mirror, with_local_out
 from paceline.launch.ranks import Place, launched_place
 from paceline.launch.signals import ProfileRequest
 
 T = TypeVar("T")
 Load = Callable[[], Recipe]  # picklable, so that each rank can make its own recipe
+SHARDING = ["torch.distributed.fsdp", "torch._dynamo"]
 
 
 def train(
@@ -31,8 +35,7 @@ def train(
     refuse_while_importing()
     defaults, source = defaults_of(recipe), RecipeSource.of(recipe)
     request = Request(source, os.fspath(out or default_out(source, preset)), preset, settings)
-    procs = execution_for(request, defaults, Run(request.out)).procs
-    run_training(request, functools.partial(copy.copy, recipe), procs)
+    run_training(request := with_local_out(request), defaults, functools.partial(copy.copy, recipe))
     return summarize(Run(request.out))
 
 
@@ -40,21 +43,33 @@ def default_out(source: RecipeSource, preset: str | None) -> str:
     return f"runs/{source.name.lower()}" + (f"-{preset}" if preset else "")
 
 
-def run_training(request: Request, load: Load, procs: int) -> None:
+def run_training(request: Request, defaults: Config, load: Load) -> None:
     place, asked = launched_place(), request.values.get("procs")
     if place and asked not in (None, 1, place.local_world):
         raise UserError(f"--procs is {asked}, but a launcher has started {place.local_world} ranks here. Leave it out.")
+    run, execution = Run(request.out), execution_for(request, defaults, Run(request.out))
+    check_ahead(run, execution)
+    imports = ["paceline.engine.attempt", *SHARDING * (execution.strategy != "ddp")]
     with ProfileRequest():  # or that signal would end a job that is still starting
-        on_ranks(functools.partial(_train_rank, request, load), procs)
+        while True:
+            try:
+                on_ranks(functools.partial(_train_rank, request, load), execution.procs, imports)
+                break
+            except Restart as failure:
+                if place:  # starting the ranks again is up to the launcher
+                    raise
+                say(str(failure))
+    if execution.mirror and not (place and place.rank):
+        finish_mirror(run, execution)
 
 
-def on_ranks(job: Callable[[Place], T], procs: int) -> T:
+def on_ranks(job: Callable[[Place], T], procs: int, imports: Sequence[str] = ()) -> T:
     """Run `job` as the rank that torchrun made us, or else as `procs` ranks of our own."""
     if (place := launched_place()) or procs == 1:
         return job(place or Place())
     from paceline.launch.spawn import run_ranks
 
-    return run_ranks(job, procs)
+    return run_ranks(job, procs, imports)
 
 
 def _train_rank(request: Request, load: Load, place: Place) -> None:

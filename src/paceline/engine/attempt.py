@@ -3,6 +3,7 @@
 import dataclasses
 import platform
 import shlex
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 import paceline
-from paceline.core.config import Execution, number_range
+from paceline.core.config import Config, Execution, number_range
 from paceline.core.console import Progress, mute, say, short_number
 from paceline.core.errors import UserError, require
 from paceline.core.recipe import Recipe, defines
@@ -25,18 +26,20 @@ from paceline.diagnose.alarm import Alarm
 from paceline.diagnose.hangs import PROMPT
 from paceline.diagnose.run import say_verdict
 from paceline.engine import opening
+from paceline.engine.blocks import recompute
 from paceline.engine.checkpoint.saver import Saver, tidy
 from paceline.engine.checkpoint.state import restore
-from paceline.engine.choices import Choice, choose_all
+from paceline.engine.choices import NO_MEMORY, Choice, choose_all, memory_setting
 from paceline.engine.device import hardware_name, pick_device
+from paceline.engine.feed import Feed
 from paceline.engine.fingerprint import check_unchanged
 from paceline.engine.group import Group
 from paceline.engine.journal import Journal
-from paceline.engine.loader import Fetcher, Loader
+from paceline.engine.loader import Fetcher
 from paceline.engine.loop import run_loop, steps
 from paceline.engine.metrics import Metrics
 from paceline.engine.objective import Objective, build_model
-from paceline.engine.planning import plan_for, sweep_for
+from paceline.engine.parallel.strategies import learner_for, parallelize
 from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.profiling import Profiling
 from paceline.engine.step import Learner
@@ -46,52 +49,62 @@ from paceline.launch.ranks import Place
 from paceline.launch.signals import ProfileRequest, StopRequest
 from paceline.timing.recorder import Recorder, rank_file
 from paceline.timing.spans import Spans
+from paceline.trackers.uploading import uploading
+
+_NETWORK_DELAY = 10  # seconds for a new name to show on another node
 
 
 def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) -> None:
     if place.rank:
         mute()
-    share_cores(place.local_world)
+    share_cores(place)
     run, defaults, group = Run(request.out), defaults_of(recipe), Group(place)
+    _require_one_job(request, group)
     with ExitStack() as stack:
         group.first(lambda: stack.enter_context(run.locked()))
-        opened = group.first(lambda: opening.open_run(request, defaults, run))
-        if opened is None:
+        if (opened := group.first(lambda: opening.open_run(request, defaults, run))) is None:
             return
         _require_shared(run, group)
-        device = group.each(lambda: pick_device(opened.execution.device, place))[place.rank]
-
-        if defines(recipe, "preview"):
-            require("PIL.Image", "Drawing previews", package="pillow")  # now, and not at the first one
-        opening.attach(recipe, updated(defaults, opened.settings), run)
-        group.first(lambda: opening.prepare(recipe, run, new=opened.new))
-        splits = opening.open_splits(recipe)
-        if opened.new:
-            recipe.config = updated(recipe.config, {"steps": opening.steps_for(splits["train"])})
-        model = build_model(recipe)
-        if not opened.start:
-            opening.load_origin(recipe, model)
-        group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model, new=opened.new))
-        group.each(lambda: check_unchanged(run.record()["data"], splits, recipe.config.data) if place.rank else None)
-
-        keep_freed_memory(device.type)
-        objective = Objective(recipe, model.to(device), device)
+        execution = dataclasses.replace(opened.execution, procs=1 if place.scheduled else place.local_world)
+        objective, splits = _build(request, recipe, defaults, run, opened, group)
+        if execution.recompute and not recompute(recipe, objective.model):
+            say("Warning: --recompute works block by block, and this model has none. Give the recipe a blocks().")
+        parallel = parallelize(objective, execution, group)
         limit = defaults.presets.get(request.preset or "", {}).get("micro_batch")
-        choices = choose_all(objective, splits["train"], opened, limit, group)
+        choices = choose_all(parallel, splits["train"], opened, limit)
         spans = Spans(began)
-        learner = Learner(objective, place.world, spans)
+        learner = learner_for(parallel, choices["micro_batch"].value, spans)
         warn_of_unused_flags(learner.optimizer, recipe.config, run.record()["given"])
         if opened.start:
             restore(learner, run.checkpoint(opened.start))
-
-        execution = dataclasses.replace(opened.execution, procs=place.local_world)
         stop = stack.enter_context(StopRequest())
-        attempt = group.first(lambda: _begin(run, opened.start, execution, choices, objective, place))
+        attempt = group.first(lambda: _begin(run, opened, execution, choices, objective, place))
+        if place.rank == 0:
+            stack.enter_context(uploading(run, execution, opened.start))
         with _recording_failure(attempt):
-            early = _train(run, attempt, learner, splits, opened.start, execution, choices, stop, group, spans)
+            early = _train(run, attempt, learner, splits, opened.start, execution, choices, stop, spans)
         group.first(lambda: _end(run, attempt, early))  # every rank has closed its recording once this returns
         if place.rank == 0:
             say_verdict(run, attempt)
+
+
+def _build(
+    request: Request, recipe: Recipe, defaults: Config, run: Run, opened: opening.Opening, group: Group
+) -> tuple[Objective, dict[str, Fetcher]]:
+    """The data, and the model with the weights that this attempt starts from."""
+    device = group.each(lambda: pick_device(opened.execution.device, group.place))[group.rank]
+    if defines(recipe, "preview"):
+        require("PIL.Image", "Drawing previews", package="pillow")  # now, and not at the first one
+    opening.attach(recipe, updated(defaults, opened.settings), run)
+    group.first(lambda: opening.prepare(recipe, run, new=opened.new))
+    splits = opening.open_splits(recipe)
+    if opened.new:
+        recipe.config = updated(recipe.config, {"steps": opening.steps_for(splits["train"])})
+    model = build_model(recipe)
+    stored = opening.load_start(recipe, model, run.checkpoint(opened.start) if opened.start else None)
+    group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model, new=opened.new))
+    group.each(lambda: check_unchanged(run.record()["data"], splits, recipe.config.data) if group.rank else None)
+    return Objective(recipe, model, device, stored), splits
 
 
 def _train(
@@ -103,30 +116,31 @@ def _train(
     execution: Execution,
     choices: dict[str, Choice],
     stop: StopRequest,
-    group: Group,
     spans: Spans,
 ) -> bool:
     """Returns whether the recipe has declared the run done before its last step."""
-    config, device = learner.config, learner.objective.device
-    micro_batch, workers = choices["micro_batch"].value, choices["workers"].value
+    config, device, group = learner.config, learner.objective.device, learner.parallel.group
     first, last = start + 1, min(config.steps, execution.stop_at or config.steps)
-    plan = plan_for(splits["train"], micro_batch, group.rank, group.world)
     best = group.first(lambda: best_validation(run))
     validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
+    keep_freed_memory(device.type)
+
+    def note_limit(size: int) -> None:
+        limit = {"micro_batch": size, "of": memory_setting(execution, learner.objective, group)}
+        smaller = {"micro_batch": Choice(size, NO_MEMORY)._asdict()}
+        attempt.update(memory_limit=limit, choices=attempt.record()["choices"] | smaller)
+
     with ExitStack() as stack:
-        log = rank_file(attempt.path, "workers", group.rank)
-        train = Loader(splits["train"], plan.micro_batches(first, last), workers, device, log)
-        loaded = iter(stack.enter_context(closing(train)))  # workers fork here, before our own threads start
-        valid = None
-        if "valid" in splits:
-            sweep = sweep_for(splits["valid"], micro_batch, group.rank, group.world)
-            valid = stack.enter_context(closing(Loader(splits["valid"], sweep, workers, device)))
+        numbers, log = range(first, last + 1), rank_file(attempt.path, "workers", group.rank)
+        sizes = choices["micro_batch"].value, choices["workers"].value
+        # Its workers fork here, before our own threads start.
+        feed = stack.enter_context(closing(Feed(splits, learner.parallel, numbers, *sizes, log, note_limit)))
         stack.enter_context(_recorded(attempt, spans, group))
         journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
         progress = stack.enter_context(Progress("Training", last, start))
-        metrics = Metrics(group, journal, progress, plan, config.steps, learner.objective.recipe.unit)
-        side = SideWork(learner, execution, group, metrics, journal, saver, valid, best, start)
+        metrics = Metrics(group, journal, progress, feed.plan, config.steps, learner.objective.recipe.unit)
+        side = SideWork(learner, execution, metrics, journal, saver, feed, best, start)
         planned = _profiled_steps(execution.profile, first, last)
         profiling = stack.enter_context(closing(Profiling(attempt.traces, group.rank, device, spans, planned)))
         wishes = side.wishes | {"stop": lambda: stop.requested, "profile": stack.enter_context(ProfileRequest()).take}
@@ -134,7 +148,7 @@ def _train(
             side.catch_up()
         profiling.after(start)
         spans.begin(start)
-        training = steps(learner, loaded, plan.count, range(first, last + 1), wishes, group, spans)
+        training = steps(learner, feed, numbers, wishes, spans)
         run_loop(map(metrics.add, training), [*side.tasks, profiling.task], spans, lambda: side.done)
         with spans("save"):
             saver.wait()
@@ -159,14 +173,40 @@ def _recorded(attempt: Attempt, spans: Spans, group: Group) -> Iterator[None]:
         yield
 
 
+def _require_one_job(request: Request, group: Group) -> None:
+    if len(outs := set(group.gather(request.out))) > 1:
+        raise UserError(
+            f"The {group.world} tasks of this launch are ranks of one run, but they name {len(outs)} different --out"
+            " folders. For separate runs, start each with an srun of its own."
+        )
+
+
 def _require_shared(run: Run, group: Group) -> None:
-    if not all(group.gather(run.path.is_dir())):
-        raise UserError(f"Not every rank can see {run.path}. Put --out on a file system that all nodes share.")
+    """A folder of the same name on each node's own disk doesn't count."""
+    if group.world == group.place.local_world:
+        return
+    token = group.first(lambda: Path(tempfile.mkdtemp(prefix=".shared-", dir=run.path)))
+    deadline = time.monotonic() + _NETWORK_DELAY
+    while not (seen := (run.path / token.name).exists()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(group.gather(seen)) if not sees]
+    group.first(token.rmdir)
+    if blind:
+        raise UserError(
+            f"Rank {blind[0]} doesn't see what rank 0 writes to {run.path}, so a checkpoint would lack its part."
+            " Put --out on a file system that all nodes share."
+        )
 
 
 def _begin(
-    run: Run, start: int, execution: Execution, choices: dict[str, Choice], objective: Objective, place: Place
+    run: Run,
+    opened: opening.Opening,
+    execution: Execution,
+    choices: dict[str, Choice],
+    objective: Objective,
+    place: Place,
 ) -> Attempt:
+    start = opened.start
     record, hardware, threads = run.record(), hardware_name(objective.device), torch.get_num_threads()
     details: dict[str, Any] = {
         "state": "running",
@@ -174,6 +214,7 @@ def _begin(
         "began": time.time(),
         "execution": plain(execution),
         "choices": {name: choice._asdict() for name, choice in choices.items()},
+        "memory_limit": opened.memory_limit,
         "world": place.world,
         "threads": threads,
         "hardware": hardware,

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from paceline.core.config import Execution
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.machine import usable_cores
@@ -22,9 +23,12 @@ from paceline.engine.batches import shapes
 from paceline.engine.device import hardware_name
 from paceline.engine.group import Group
 from paceline.engine.loader import Fetcher
+from paceline.engine.memory import is_out_of_memory
 from paceline.engine.objective import Objective
 from paceline.engine.opening import Opening
+from paceline.engine.parallel.base import Parallel
 from paceline.engine.planning import AnyPlan, plan_for
+from paceline.engine.sizing import even_pieces, that_fits, that_is_faster
 from paceline.engine.trial import Trial
 from paceline.hardware.precision import matmul_gain
 
@@ -34,6 +38,7 @@ _CLEAR_MATMUL_GAIN, _CLEAR_PASS_GAIN, _CLEAR_COMPILE_GAIN = 1.5, 1.15, 1.1
 # Before compiling anything: the seconds that it may take, and the most of a pass that it tends to save.
 _COMPILE_SECONDS, _COMPILE_SAVES = 60, {"cpu": 0.15, "cuda": 0.35}
 _SLOW_FETCH = 0.005  # seconds for a micro-batch, past which workers are worth their start-up on a CPU
+NO_MEMORY = "a larger one ran out of memory"
 
 
 class Choice(NamedTuple):
@@ -42,12 +47,21 @@ class Choice(NamedTuple):
     automatic: bool = True
 
 
-def choose_micro_batch(batch_size: int, world: int, limit: int | None) -> Choice:
-    share = -(-batch_size // world)
-    if limit is None or share <= limit:
-        return Choice(share, f"the batch of {batch_size} over {world} rank{'s' * (world > 1)}")
-    passes = -(-share // limit)
-    return Choice(-(-share // passes), f"even pieces within the preset's limit of {limit}")
+def choose_micro_batch(parallel: Parallel, fetcher: Fetcher, limit: int | None, steps_left: int) -> Choice:
+    config, world = parallel.objective.recipe.config, parallel.group.world
+    batch = config.batch_tokens or config.batch_size
+    size = even_pieces(share := -(-batch // world), limit)
+    if parallel.allows_trials and not _is_small(parallel.objective):
+        passes = steps_left * -(-share // size)
+        if smaller := that_fits(parallel, fetcher, size) or that_is_faster(parallel, fetcher, size, passes):
+            return Choice(*smaller)
+    if size < share:
+        return Choice(size, f"even pieces within the preset's limit of {limit}")
+    return Choice(size, f"the batch of {batch} over {world} rank{'s' * (world > 1)}")
+
+
+def _is_small(objective: Objective) -> bool:
+    return objective.device.type == "cpu" and sum(p.numel() for p in objective.parameters()) < _SMALL_MODEL
 
 
 def choose_workers(fetcher: Fetcher, plan: AnyPlan, device: torch.device, local_world: int) -> Choice:
@@ -64,16 +78,15 @@ def choose_workers(fetcher: Fetcher, plan: AnyPlan, device: torch.device, local_
 
 
 class Chooser:
-    """The choices that need the model. Rank 0 makes them for all."""
+    """The choices that need the model."""
 
-    def __init__(self, objective: Objective, fetcher: Fetcher, plan: AnyPlan) -> None:
-        self._objective, self._fetcher, self._plan = objective, fetcher, plan
-        self._device = objective.device
-        self._small = self._device.type == "cpu" and sum(p.numel() for p in objective.parameters()) < _SMALL_MODEL
+    def __init__(self, parallel: Parallel, fetcher: Fetcher, plan: AnyPlan) -> None:
+        self._parallel, self._objective, self._fetcher, self._plan = parallel, parallel.objective, fetcher, plan
+        self._device, self._small = self._objective.device, _is_small(self._objective)
 
     @functools.cached_property
     def _trial(self) -> Trial:
-        return Trial(self._objective, self._fetcher.fetch(next(self._plan.micro_batches(1, 1))))
+        return Trial(self._parallel, self._fetcher.fetch(next(self._plan.micro_batches(1, 1))))
 
     @functools.cached_property
     def _shapes_vary(self) -> bool:
@@ -92,7 +105,7 @@ class Chooser:
             if gain < _CLEAR_MATMUL_GAIN:
                 continue
             # On a GPU that settles it, and a pass in float32 might not even fit. A CPU may lose it all to casts.
-            if self._device.type == "cpu":
+            if self._device.type == "cpu" and self._parallel.allows_trials:
                 gain = self._trial.cached(f"{precision} pass", functools.partial(self._pass_gain, precision))
                 findings[-1] += f", and runs this model at {gain:.2f}x"
             if gain >= _CLEAR_PASS_GAIN:
@@ -113,8 +126,15 @@ class Chooser:
         kind = self._device.type
         if self._small or kind not in _COMPILE_SAVES:
             return Choice("off", "the model is too small to gain" if self._small else f"untried on {kind}")
+        if not self._parallel.allows_trials:
+            return Choice("off", "it can't be timed under DeepSpeed")
         passes = steps_left * self._plan.count(1)
-        eager = self._trial.cached(f"{self._objective.precision} eager", self._trial.seconds)
+        try:
+            eager = self._trial.cached(f"{self._objective.precision} eager", self._trial.seconds)
+        except RuntimeError as error:
+            if self._parallel.in_lockstep or not is_out_of_memory(error):
+                raise
+            return Choice("off", "a pass didn't fit in memory, so it couldn't be timed")  # the first step makes it fit
         saving = passes * eager * _COMPILE_SAVES[kind]
         if saving < 2 * _COMPILE_SECONDS:
             return Choice(
@@ -144,7 +164,8 @@ class Chooser:
         logging.disable(logging.CRITICAL)  # torch logs pages about a failure before it raises it
         try:
             self._objective.compile_blocks(dynamic=self._shapes_vary)
-            self._trial.run()
+            if self._parallel.allows_trials:
+                self._trial.run()
         except UserError:
             raise
         except Exception as error:
@@ -165,10 +186,9 @@ def _one_line(error: Exception) -> str:
     return next(telling, lines[1] if lines[0].endswith(":") and lines[1:] else lines[0])[-200:]
 
 
-def choose_all(
-    objective: Objective, fetcher: Fetcher, opened: Opening, limit: int | None, group: Group
-) -> dict[str, Choice]:
-    """Settle every choice, the same on all ranks, and leave `objective` set up accordingly."""
+def choose_all(parallel: Parallel, fetcher: Fetcher, opened: Opening, limit: int | None) -> dict[str, Choice]:
+    """Settle every choice, the same on all ranks, and leave the model set up accordingly."""
+    objective, group = parallel.objective, parallel.group
     asked, config = opened.execution, objective.recipe.config
     earlier = {name: Choice(**choice) for name, choice in opened.last_attempt.get("choices", {}).items()}
     earlier = {name: choice for name, choice in earlier.items() if choice.automatic and name != "workers"}
@@ -179,16 +199,22 @@ def choose_all(
         if value != "auto":
             choices[name] = Choice(value, "as asked", automatic=False)
         else:
-            choices[name] = earlier.get(name) or group.first(choose)
+            choices[name] = earlier.get(name) or (
+                group.each(choose)[0] if parallel.in_lockstep else group.first(choose)
+            )
         return choices[name].value
 
-    batch = config.batch_tokens or config.batch_size
-    micro_batch = settle("micro_batch", lambda: choose_micro_batch(batch, group.world, limit))
+    left = config.steps - opened.start
+    micro_batch = settle("micro_batch", lambda: choose_micro_batch(parallel, fetcher, limit, left))
+    forced = opened.memory_limit
+    if forced and forced["of"] == memory_setting(asked, objective, group) and forced["micro_batch"] < micro_batch:
+        micro_batch = forced["micro_batch"]
+        choices["micro_batch"] = Choice(micro_batch, NO_MEMORY)
     plan = plan_for(fetcher, micro_batch, 0, group.world)
     _warn_of_waste(plan)
     settle("workers", lambda: choose_workers(fetcher, plan, objective.device, group.place.local_world))
 
-    chooser = Chooser(objective, fetcher, plan)
+    chooser = Chooser(parallel, fetcher, plan)
     if (kept := earlier.get("precision")) and asked.precision == "auto" and kept.value != "fp32":
         moved = opened.last_attempt["hardware"] != hardware_name(objective.device)
         if group.first(lambda: moved and matmul_gain(objective.device, kept.value) < 1):
@@ -196,12 +222,18 @@ def choose_all(
             del earlier["precision"]
     objective.precision = settle("precision", chooser.precision)
 
-    wanted = settle("compile", lambda: chooser.compile(config.steps - opened.start)) == "on"
+    wanted = settle("compile", lambda: chooser.compile(left)) == "on"
     if wanted and (failure := next(filter(None, group.gather(chooser.try_compiling())), None)):
         choices["compile"] = Choice("off", failure)
     if choices["compile"].value == "off":
         objective.drop_compiled()
     return choices
+
+
+def memory_setting(execution: Execution, objective: Objective, group: Group) -> list[Any]:
+    """What a limit on the micro-batch holds for."""
+    flags = [execution.strategy, execution.shard_size, execution.recompute, execution.offload, execution.deepspeed]
+    return [hardware_name(objective.device), group.world, *flags]
 
 
 def _warn_of_waste(plan: AnyPlan) -> None:

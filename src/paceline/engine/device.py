@@ -22,7 +22,7 @@ def pick_device(asked: str, place: Place) -> torch.device:
         return torch.device(asked)
     count = torch.cuda.device_count()
     # A scheduler may show each of its tasks one GPU, which is then number 0 whatever the local rank.
-    if place.local_world > count:
+    if place.local_world > count and not (place.scheduled and count == 1):
         raise UserError(f"{place.local_world} ranks need a GPU each, and there are {count}. Use --procs {count}.")
     device = torch.device("cuda", place.local_rank % count)
     torch.cuda.set_device(device)

@@ -5,24 +5,24 @@ from typing import Any
 
 from paceline.core.recipe import defines
 from paceline.engine.batches import to_device
-from paceline.engine.group import Group
 from paceline.engine.loader import Loaded
 from paceline.engine.metrics import weighted_means
-from paceline.engine.objective import Objective
+from paceline.engine.parallel.base import Parallel
 from paceline.engine.readings import Readings
 from paceline.engine.seeding import seed_all
 
 
-def evaluate(objective: Objective, micro_batches: Iterable[Loaded], group: Group) -> dict[str, Any]:
+def evaluate(parallel: Parallel, micro_batches: Iterable[Loaded]) -> dict[str, Any]:
     """The recipe's means over all that it counts, its scores, and that `count`."""
+    objective, group = parallel.objective, parallel.group
     recipe, results, predictions = objective.recipe, [], []
     scored = defines(recipe, "predict") and defines(recipe, "score")
-    with objective.evaluating():
+    with objective.evaluating(), parallel.lent():
         for loaded in micro_batches:
             if loaded.weight:
                 seed_all(loaded.seed, objective.device)
                 batch = to_device(loaded.batch, objective.device)
-                results.append((loaded.weight, objective(batch)))
+                results.append((loaded.weight, objective.forward(batch)))  # past the hooks of a strategy
                 if scored:
                     with objective.autocast():
                         predictions += list(recipe.predict(objective.model, batch))

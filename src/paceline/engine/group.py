@@ -3,7 +3,6 @@
 These collectives run over gloo on the host, even in a GPU job, so agreeing on something never waits for a device.
 """
 
-import atexit
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from paceline.core.errors import RunError, UserError
+from paceline.hardware.meeting import join
 from paceline.launch.ranks import Place
 
 T = TypeVar("T")
@@ -26,9 +26,7 @@ class Group:
         self._patient: Any = None
         if self.world == 1:
             return
-        if not dist.is_initialized():
-            dist.init_process_group("gloo", place.rendezvous, rank=place.rank, world_size=place.world)
-            atexit.register(_leave)
+        join(place)
         self._prompt = dist.new_group(backend="gloo")  # for each step, where a long wait means a hang
         self._patient = dist.new_group(backend="gloo", timeout=_PATIENT)
 
@@ -71,8 +69,3 @@ class Group:
         """Run `action` on rank 0 alone, and give its result, or its failure, to all."""
         result: Any = self.each(action if self.rank == 0 else lambda: None)[0]
         return result
-
-
-def _leave() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()

@@ -14,7 +14,7 @@ from paceline.core.errors import RunError
 from paceline.core.files import write_atomically
 from paceline.core.pictures import as_png
 from paceline.core.run import FORMAT, Attempt, Run
-from paceline.trackers.tensorboard import TensorBoard
+from paceline.trackers.tensorboard import TensorBoard, scalars_of
 
 _to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -61,7 +61,7 @@ class Journal:
             self._metrics.writelines(map(_line, rows))
             self._metrics.flush()
             for row in rows:
-                self._board.log(row["time"], row["step"], _scalars(row))
+                self._board.log(row["time"], row["step"], scalars_of(row))
             self._board.flush()
 
     def _draw(self, step: int, name: str, images: Callable[[], Any]) -> None:
@@ -79,13 +79,6 @@ class Journal:
             raise RunError(
                 f"Can't write the logs in {self._attempt.path}: {error.strerror}. Make room, and resume."
             ) from None
-
-
-def _scalars(row: dict[str, Any]) -> dict[str, float]:
-    scalars = {f"train/{name}": row[name] for name in ("lr", "gradient_norm", "per_second") if name in row}
-    for split in ("train", "valid"):
-        scalars |= {f"{split}/{name}": value for name, value in row.get(split, {}).items() if name != "count"}
-    return {tag: value for tag, value in scalars.items() if value is not None}
 
 
 def _line(record: dict[str, Any]) -> str:

@@ -23,6 +23,7 @@ class Loaded(NamedTuple):
     batch: Any
     weight: float  # what the recipe's mean is over
     seed: int
+    samples: int
 
 
 class Fetcher(Dataset[Loaded | UserError]):
@@ -68,7 +69,7 @@ class Fetcher(Dataset[Loaded | UserError]):
         weight = float(len(micro.indices) if count is None else count)
         if not weight >= 0:
             raise UserError(f"{type(self.recipe).__name__}.count() returned {count}. It must be 0 or more.")
-        return Loaded(batch, weight, micro.seed)
+        return Loaded(batch, weight, micro.seed, len(micro.indices))
 
     def items(self, micro: MicroBatch) -> list[Any]:
         """Each sample, as it comes out when all three generators are seeded from its key."""
@@ -153,6 +154,7 @@ def _start_worker(log: Path | None, _: int) -> None:
     # A terminal or a scheduler signals every process of the job, and the rank needs its workers for one more step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     end_with_parent()
     if log:

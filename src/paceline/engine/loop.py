@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from paceline.engine.group import Group
-from paceline.engine.loader import Loaded
+from paceline.engine.feed import Feed
+from paceline.engine.memory import OutOfMemory
 from paceline.engine.step import Learner, Outcome
 from paceline.timing.spans import Spans
 
@@ -29,26 +29,24 @@ class Task(NamedTuple):
 
 
 def steps(
-    learner: Learner,
-    loaded: Iterator[Loaded],
-    count_in: Callable[[int], int],
-    numbers: range,
-    wishes: dict[str, Callable[[], bool]],
-    group: Group,
-    spans: Spans,
+    learner: Learner, feed: Feed, numbers: range, wishes: dict[str, Callable[[], bool]], spans: Spans
 ) -> Iterator[Step]:
     """Train. `wishes` are things that a rank may want for reasons of its own, such as a signal or its clock."""
-    for number in numbers:
+    number, group = numbers.start, learner.parallel.group
+    while number in numbers:
         with spans("input"):
-            micro_batches = list(itertools.islice(loaded, count_in(number)))
+            micro_batches = feed.take(number)
         with spans("peers"):
-            # The hosts' one exchange in a step gives the global count, and makes any rank's wish everybody's.
+            # One exchange among the hosts gives the global count, and makes any rank's wish everybody's.
             count, *votes = group.sum([sum(m.weight for m in micro_batches), *(wish() for wish in wishes.values())])
         agreed = frozenset(itertools.compress(wishes, votes))
-        outcome = learner.step(number, micro_batches, count)
+        try:
+            outcome = learner.step(number, micro_batches, count)
+        except OutOfMemory as failure:
+            feed.shrink(number, failure)
+            continue
         yield Step(number, count, outcome, time.time(), agreed, last="stop" in agreed or number == numbers[-1])
-        if "stop" in agreed:
-            return
+        number = numbers.stop if "stop" in agreed else number + 1
 
 
 def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans, done: Callable[[], bool]) -> None:

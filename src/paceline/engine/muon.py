@@ -11,6 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from paceline.engine.parallel.parts import joined, local, own_rows
+
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ELEMENTS_AT_ONCE = 2**25  # bounds the memory of one batch
@@ -27,24 +29,32 @@ class Matrix(NamedTuple):
 
 def muon_step(matrices: list[Matrix], beta: float, dtype: torch.dtype, skip: Tensor | None) -> None:
     """Update the parameters. Where the tensor `skip` is 1, change nothing, without asking the host."""
-    by_shape: dict[tuple[int, ...], list[tuple[Matrix, Tensor]]] = defaultdict(list)
+    by_shape: dict[tuple[int, int], list[Matrix]] = defaultdict(list)
     for matrix in matrices:
-        gradient = matrix.gradient if skip is None else torch.where(skip.bool(), matrix.momentum, matrix.gradient)
-        matrix.momentum.lerp_(gradient, 1 - beta)
-        update = gradient.lerp(matrix.momentum, beta).reshape(matrix.split, len(gradient) // matrix.split, -1)
-        by_shape[tuple(update.shape[1:])].append((matrix, update))
+        by_shape[len(matrix.parameter) // matrix.split, math.prod(matrix.parameter.shape[1:])].append(matrix)
     for (rows, columns), same in by_shape.items():
         at_once = max(1, _ELEMENTS_AT_ONCE // (rows * columns))
         for start in range(0, len(same), at_once):
             batch = same[start : start + at_once]
-            updates = orthogonalize(torch.cat([update for _, update in batch]).to(dtype))
+            directions = [_direction(matrix, beta, skip).reshape(-1, rows, columns) for matrix in batch]
+            updates = orthogonalize(torch.cat(directions).to(dtype))
             if skip is not None:
                 updates = updates * (1 - skip)
-            for (matrix, _), update in zip(batch, updates.split([m.split for m, _ in batch]), strict=True):
+            for matrix, update in zip(batch, updates.split([matrix.split for matrix in batch]), strict=True):
+                weights = local(matrix.parameter)
                 if decay := matrix.lr * matrix.weight_decay:
-                    matrix.parameter.mul_(1 - decay if skip is None else 1 - decay * (1 - skip))
-                size = matrix.lr * 0.2 * math.sqrt(max(rows, columns))
-                matrix.parameter.sub_(update.reshape(matrix.parameter.shape), alpha=size)
+                    weights.mul_(1 - decay if skip is None else 1 - decay * (1 - skip.to(weights.device)))
+                update = update.reshape(matrix.parameter.shape)[own_rows(matrix.parameter)].to(weights.device)
+                weights.sub_(update, alpha=matrix.lr * 0.2 * math.sqrt(max(rows, columns)))
+
+
+def _direction(matrix: Matrix, beta: float, skip: Tensor | None) -> Tensor:
+    """Advance the momentum. The iteration needs whole matrices, so those of a sharded model are gathered."""
+    gradient, momentum = local(matrix.gradient), local(matrix.momentum)
+    if skip is not None:
+        gradient = torch.where(skip.bool().to(momentum.device), momentum, gradient)
+    momentum.lerp_(gradient, 1 - beta)
+    return joined(gradient.lerp(momentum, beta), like=matrix.parameter)
 
 
 def orthogonalize(batch: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """A recipe's model and loss as one module, under autocast and optionally compiled.
 
-DDP wraps this and not the model. So the recipe's `loss` gets its own model, which it may call as often as it likes,
-and no wrapper's prefix ever reaches a weight's name.
+A strategy wraps this and not the model. So the recipe's `loss` gets its own model, which it may call as often as it
+likes, and no wrapper's prefix ever reaches a weight's name.
 """
 
 import numbers
@@ -19,13 +19,6 @@ from paceline.engine.supported import check_model
 from paceline.hardware.precision import DTYPES
 
 
-class _Filler:
-    """Stands for a batch on a rank that has nothing to run in this step."""
-
-
-FILLER = _Filler()
-
-
 def build_model(recipe: Recipe) -> nn.Module:
     seed_host(key_for(recipe.config.seed, "model"))
     model = recipe.model()
@@ -36,14 +29,34 @@ def build_model(recipe: Recipe) -> nn.Module:
 
 
 class Objective(nn.Module):
-    def __init__(self, recipe: Recipe, model: nn.Module, device: torch.device, precision: str = "fp32") -> None:
+    def __init__(
+        self, recipe: Recipe, model: nn.Module, device: torch.device, stored: Mapping[str, Any] | None = None
+    ) -> None:
+        """`stored` is a checkpoint's weights, for those that the model has left on the meta device."""
         super().__init__()
-        self.recipe, self.model, self.device, self.precision = recipe, model, device, precision
+        self.recipe, self.model, self.device, self.precision = recipe, model, device, "fp32"
+        self._stored = stored or {}
+        self._names = {id(parameter): name for name, parameter in model.named_parameters() if parameter.is_meta}
         self._compiled: list[tuple[nn.Module, Any, Any]] = []
 
+    def load(self, part: nn.Module) -> nn.Module:
+        """Read the weights of a part of the model that have so far been only shapes."""
+        for parameter in part.parameters():
+            if parameter.is_meta:
+                name = self._names[id(parameter)]
+                value = self._stored[name] if name in self._stored else self.recipe.weight(name)
+                if value.shape != parameter.shape:
+                    raise UserError(
+                        f"{name} is {list(value.shape)} where it is stored, and {list(parameter.shape)} in the model."
+                        " Leave out the flags that change the model's shape."
+                    )
+                value = value.to(parameter.dtype, copy=parameter.requires_grad).contiguous()
+                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
+        return part
+
     def forward(self, batch: Any) -> dict[str, Tensor]:
-        if batch is FILLER:
-            return {"loss": _NoGradient.apply(*(p for p in self.parameters() if p.requires_grad))}
+        if batch is None:
+            return {}
         with self.autocast():
             result = self.recipe.loss(self.model, batch)
         means = dict(result) if isinstance(result, Mapping) else {"loss": result}
@@ -94,6 +107,17 @@ class Objective(nn.Module):
             block.forward = compiled if wanted else eager
 
     @contextmanager
+    def keeping_buffers(self) -> Iterator[None]:
+        """For a pass that must leave no trace, such as on BatchNorm's statistics."""
+        buffers = {name: buffer.clone() for name, buffer in self.named_buffers()}
+        try:
+            yield
+        finally:
+            for name, before in buffers.items():
+                if self.get_buffer(name).shape == before.shape:
+                    self.get_buffer(name).data.copy_(before)
+
+    @contextmanager
     def evaluating(self) -> Iterator[None]:
         """No gradients, no dropout, and no second compile for the sake of a validation pass."""
         modes = [(module, module.training) for module in self.model.modules()]
@@ -106,18 +130,3 @@ class Objective(nn.Module):
             self._use_compiled(True)
             for module, training in modes:  # a recipe may hold some layers in evaluation mode on purpose
                 module.training = training
-
-
-class _NoGradient(torch.autograd.Function):
-    """Reaches every parameter and gives none a gradient, which is enough for DDP to join the reduction.
-
-    A real batch at zero weight would cost a pass, move BatchNorm's statistics, and could make 0 x NaN.
-    """
-
-    @staticmethod
-    def forward(context: Any, *parameters: Tensor) -> Tensor:
-        return parameters[0].new_zeros(())
-
-    @staticmethod
-    def backward(context: Any, *_: Tensor) -> tuple[None, ...]:
-        return (None,) * len(context.needs_input_grad)

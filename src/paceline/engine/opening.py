@@ -5,6 +5,8 @@ import math
 import shlex
 import shutil
 import uuid
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -17,7 +19,7 @@ from paceline.core.request import Request, execution_for, new_config, resumed_co
 from paceline.core.run import Run
 from paceline.core.values import plain
 from paceline.engine.checkpoint.manifest import newest_sound
-from paceline.engine.checkpoint.state import load_weights, read_weights
+from paceline.engine.checkpoint.weights import load_weights, read_weights
 from paceline.engine.fingerprint import check_unchanged, fingerprint
 from paceline.engine.loader import Fetcher
 from paceline.engine.planning import plan_for
@@ -30,6 +32,7 @@ class Opening(NamedTuple):
     start: int  # the steps already done
     last_attempt: dict[str, Any]
     new: bool
+    memory_limit: dict[str, Any] | None  # the micro-batch that an earlier attempt fell back to
 
 
 def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
@@ -39,7 +42,7 @@ def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
     # A run that failed before its first checkpoint holds nothing, so the mended command may replace it.
     void = not request.resume and not run.saved_steps() and last.get("state", "failed") == "failed"
     if void or not run.exists():
-        return Opening(plain(new_config(request, defaults)), execution, 0, {}, new=True)
+        return Opening(plain(new_config(request, defaults)), execution, 0, {}, True, last.get("memory_limit"))
     config = resumed_config(request, defaults, run)
     start = newest_sound(run) or 0
     if request.resume and request.values.get("steps", config.steps) != config.steps:
@@ -50,7 +53,7 @@ def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
     elif execution.stop_at is not None and config.steps > start >= execution.stop_at:
         say(f"{run} is already at step {start}, and --stop-at is {execution.stop_at}. To go on: {resume}")
     else:
-        return Opening(plain(config), execution, start, last, new=False)
+        return Opening(plain(config), execution, start, last, False, last.get("memory_limit"))
     return None
 
 
@@ -96,21 +99,25 @@ def steps_for(train: Fetcher) -> int:
     return math.ceil(round(config.epochs * plan_for(train, 1).steps_per_epoch, 6))
 
 
-def load_origin(recipe: Recipe, model: nn.Module) -> None:
-    """Give a model that has no checkpoint yet the weights of `--init-from`."""
+def load_start(recipe: Recipe, model: nn.Module, checkpoint: Path | None) -> Mapping[str, Any]:
+    """Give a model the weights of its checkpoint, or else of `--init-from`. Returns them, for what is on meta."""
+    if checkpoint:
+        load_weights(model, weights := read_weights(checkpoint, ema=False), recipe.omitted(model))
+        return weights
     if not (origin := recipe.config.init_from):
-        return
+        return {}
     parent = Run(origin)
     if not parent.exists():
         recipe.config.pretrained(origin)  # refuses a run that has gone since this one was created
         recipe.load_pretrained(model, origin)
-    elif (step := newest_sound(parent)) is None:
+        return {}
+    if (step := newest_sound(parent)) is None:
         raise UserError(f"--init-from {origin} has no checkpoint yet. Let it train until it saves one.")
-    else:
-        # The new model may have more than the old one had, such as an adapter or another head.
-        lacking = load_weights(model, read_weights(parent.checkpoint(step)), may_lack=model.state_dict().keys())
-        if fresh := sorted(lacking - set(recipe.omitted(model))):
-            say(f"Note: {origin} lacks {len(fresh)} of the model's tensors, such as {fresh[0]}. They start fresh.")
+    # The new model may have more than the old one had, such as an adapter or another head.
+    lacking = load_weights(model, weights := read_weights(parent.checkpoint(step)), may_lack=model.state_dict().keys())
+    if fresh := sorted(lacking - set(recipe.omitted(model))):
+        say(f"Note: {origin} lacks {len(fresh)} of the model's tensors, such as {fresh[0]}. They start fresh.")
+    return weights
 
 
 def record_run(
@@ -132,7 +139,7 @@ def record_run(
         record["lengths"] += [] if config.steps in record["lengths"] else [config.steps]
     else:
         record = {
-            "id": uuid.uuid4().hex,
+            "id": run.record()["id"] if run.exists() else uuid.uuid4().hex,  # trackers know a void run by it
             "preset": request.preset,
             "given": sorted(request.experiment(defaults)),
             "config": plain(config),

@@ -15,6 +15,7 @@ from paceline.core.config import Config
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
 from paceline.engine.muon import Matrix, muon_step
+from paceline.engine.parallel.parts import local
 
 _MATRIX_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
@@ -60,10 +61,10 @@ class AdamWMuon:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
                 state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(parameter), torch.zeros_like(parameter))
         adamw(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            list(map(local, parameters)),
+            [local(parameter.grad) for parameter in parameters],
+            [local(state["exp_avg"]) for state in states],
+            [local(state["exp_avg_sq"]) for state in states],
             [],
             [state["step"] for state in states],
             fused=True,

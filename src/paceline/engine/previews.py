@@ -7,16 +7,17 @@ from torch import Tensor
 
 from paceline.core.errors import UserError
 from paceline.engine.journal import Journal
-from paceline.engine.objective import Objective
+from paceline.engine.parallel.base import Parallel
 from paceline.engine.readings import HostCopy
 from paceline.engine.seeding import key_for, seed_all
 
 
-def preview(objective: Objective, journal: Journal, step: int) -> None:
-    recipe = objective.recipe
+def preview(parallel: Parallel, journal: Journal, step: int) -> None:
+    """All ranks call this, and rank 0 draws."""
+    objective, recipe = parallel.objective, parallel.objective.recipe
     seed_all(key_for(recipe.config.seed, "preview"), objective.device)
-    with objective.evaluating(), objective.autocast():
-        pictures = recipe.preview(objective.model)
+    with objective.evaluating(), parallel.lent(), objective.autocast():
+        pictures = recipe.preview(objective.model) if parallel.group.rank == 0 else {}
     for name, images in pictures.items() if isinstance(pictures, Mapping) else [("", None)]:
         if not (isinstance(images, Tensor) and 3 <= images.dim() <= 5 and images.size(-3) in (1, 3) and images.numel()):
             raise UserError(

@@ -8,6 +8,7 @@ import platform
 import sys
 
 from paceline.core.machine import usable_cores
+from paceline.launch.ranks import Place
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -33,11 +34,13 @@ def keep_freed_memory(device: str) -> None:
         mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
-def share_cores(local_world: int) -> int:
+def share_cores(place: Place) -> int:
     """Give this rank its share of the cores, unless OMP_NUM_THREADS says otherwise. Returns its threads."""
     import torch
 
-    share = max(1, min(usable_cores(), torch.get_num_threads()) // local_world)
+    cores = usable_cores()
+    is_bound = place.scheduled and cores * place.local_world <= (os.cpu_count() or 1)  # to cores of its own
+    share = max(1, min(cores, torch.get_num_threads()) // (1 if is_bound else place.local_world))
     if "OMP_NUM_THREADS" not in os.environ and share != torch.get_num_threads():
         torch.set_num_threads(share)
     return torch.get_num_threads()

@@ -4,28 +4,31 @@ Each micro-batch's mean is weighted by its share of the *global* count, so the g
 the whole batch, however the batch was cut and dealt.
 """
 
-from contextlib import nullcontext
+import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from paceline.core.errors import UserError
 from paceline.engine.batches import to_device
 from paceline.engine.ema import Ema
 from paceline.engine.loader import Loaded
-from paceline.engine.objective import FILLER, Objective
-from paceline.engine.optimizer import AdamWMuon, build_optimizer
-from paceline.engine.parallel import parallelize
+from paceline.engine.memory import OutOfMemory, is_out_of_memory
+from paceline.engine.optimizer import AdamWMuon, Optimizer, build_optimizer
+from paceline.engine.parallel.base import Parallel
 from paceline.engine.schedule import rate_factor
 from paceline.engine.seeding import key_for, seed_all
 from paceline.engine.supported import check_optimizer
 from paceline.timing.spans import Spans
 
+Means = list[tuple[float, dict[str, Tensor]]]  # of each micro-batch, with its share of the batch
+
 
 class Outcome(NamedTuple):
     """What a step computed on this rank. The tensors may not be ready yet."""
 
-    means: list[tuple[float, dict[str, Tensor]]]  # of each micro-batch, with its share of the batch
+    means: Means
     gradient_norm: Tensor | None
     lr: float
 
@@ -33,64 +36,92 @@ class Outcome(NamedTuple):
 class Learner:
     """Everything that a step changes, and the step itself."""
 
-    def __init__(self, objective: Objective, world: int, spans: Spans) -> None:
-        self.objective, self.model, self.config = objective, objective.model, objective.recipe.config
-        self._parallel = parallelize(objective, world)
+    def __init__(self, parallel: Parallel, spans: Spans) -> None:
+        self.parallel, self.objective, self._spans = parallel, parallel.objective, spans
+        self.model, self.config = self.objective.model, self.objective.recipe.config
         self._parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        self.optimizer = build_optimizer(objective.recipe, self.model, objective.precision)
+        self.optimizer: Optimizer = build_optimizer(self.objective.recipe, self.model, self.objective.precision)
         check_optimizer(self.optimizer, self.model)
         self._peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-        self.scaler = torch.amp.GradScaler(objective.device.type) if objective.precision == "fp16" else None
-        self.ema = Ema(self.model, self.config.ema) if self.config.ema else None
-        self._spans = spans
+        self.scaler = torch.amp.GradScaler(self.objective.device.type) if self.objective.precision == "fp16" else None
+        self._start()
+        self.ema = Ema(parallel, self.config.ema) if self.config.ema else None
+
+    def _start(self) -> None:
+        """For a subclass that hands the optimizer on."""
 
     def step(self, number: int, micro_batches: list[Loaded], global_count: float) -> Outcome:
+        """Raises OutOfMemory before it has changed a weight."""
         factor = rate_factor(self.config, number)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
         lr = self._peak_rates[0] * factor
         if not global_count:  # no rank has anything to learn from
             return Outcome([], None, lr)
-        means = self._accumulate([loaded for loaded in micro_batches if loaded.weight], global_count)
+        means = self._accumulate(micro_batches, global_count)
         with self._spans("optimizer"):
-            return Outcome(means, self._update(number), lr)
+            norm = self._update(number)
+            if self.ema:
+                self.ema.update(number)
+            self.parallel.after_step()
+        return Outcome(means, norm, lr)
 
-    def _accumulate(self, micro_batches: list[Loaded], global_count: float) -> list[tuple[float, dict[str, Tensor]]]:
-        if not micro_batches:
-            self._pass(FILLER, 1.0)
-        means = []
-        for loaded in micro_batches:
-            with self._spans("copy"):
-                batch = to_device(loaded.batch, self.objective.device)
-                seed_all(loaded.seed, self.objective.device)
-            share = loaded.weight / global_count
-            with nullcontext() if loaded is micro_batches[-1] else self._parallel.accumulating():
-                means.append((share, self._pass(batch, share * self._parallel.loss_factor)))
+    def _accumulate(self, micro_batches: list[Loaded], global_count: float) -> Means:
+        means: Means = []
+        too_large = 0
+        self.parallel.begin()
+        for left, loaded in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
+            try:
+                if share := loaded.weight / global_count:
+                    means.append((share, self._pass(loaded, share, last=not left)))
+                else:  # a filler, which keeps this rank in step with the others
+                    with self.objective.keeping_buffers():
+                        self._pass(copy.deepcopy(loaded), 0.0, last=not left)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                too_large = loaded.samples
+                break
+        if too_large and self.parallel.in_lockstep:
+            raise OutOfMemory(self.parallel.group.rank, too_large, shared=False)
+        with self._spans("backward"):
+            failed = self.parallel.reduce(failed=bool(too_large))
+        if failed:
+            self.model.zero_grad()
+            samples, rank = min((n, rank) for rank, n in enumerate(self.parallel.group.gather(too_large)) if n)
+            raise OutOfMemory(rank, samples, shared=True)
         return means
 
-    def _pass(self, batch: Any, weight: float) -> dict[str, Tensor]:
+    def _pass(self, loaded: Loaded, weight: float, *, last: bool) -> dict[str, Tensor]:
+        with self._spans("copy"):
+            batch = to_device(loaded.batch, self.objective.device)
+            seed_all(loaded.seed, self.objective.device)
         with self._spans("forward"):
-            means = self._parallel.module(batch)
+            means = self.parallel.forward(batch, last=last)
         with self._spans("backward"):
             loss = means["loss"] if weight == 1 else means["loss"] * weight
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
+            self.parallel.backward(self.scaler.scale(loss) if self.scaler else loss)
         return {name: mean.detach() for name, mean in means.items()}
 
     def _update(self, number: int) -> Tensor | None:
         optimizer: Any = self.optimizer
         if self.scaler:
             self.scaler.unscale_(optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters, self.config.clip) if self.config.clip else None
+        norm = self.parallel.clip(self._parameters, self.config.clip) if self.config.clip else None
         if not isinstance(optimizer, AdamWMuon):  # it may draw noise, which has to be the same on every rank
             seed_all(key_for(self.config.seed, "update", number), self.objective.device)
+        try:
+            self.scaler.step(optimizer) if self.scaler else optimizer.step()
+        except (RuntimeError, MemoryError) as error:
+            raise UserError(_NO_ROOM) if is_out_of_memory(error) else error from None
         if self.scaler:
-            self.scaler.step(optimizer)
             self.scaler.update()
-        else:
-            optimizer.step()
         for parameter in self._parameters:
             parameter.grad = None
-        if self.ema:
-            self.ema.update(number)
-        self._parallel.after_step()
         return norm
+
+
+_NO_ROOM = (
+    "The optimizer's state doesn't fit in memory. Divide it over more ranks with --strategy zero1, or add --offload."
+    " `paceline plan` says what fits."
+)

@@ -11,9 +11,8 @@ from paceline.core.recipe import defines
 from paceline.engine.checkpoint.saver import Saver
 from paceline.engine.checkpoint.state import capture
 from paceline.engine.evaluate import evaluate
-from paceline.engine.group import Group
+from paceline.engine.feed import Feed
 from paceline.engine.journal import Journal
-from paceline.engine.loader import Loader
 from paceline.engine.loop import Step, Task
 from paceline.engine.metrics import Metrics
 from paceline.engine.previews import preview
@@ -25,15 +24,14 @@ class SideWork:
         self,
         learner: Learner,
         execution: Execution,
-        group: Group,
         metrics: Metrics,
         journal: Journal,
         saver: Saver,
-        valid: Loader | None,
+        feed: Feed,
         best: dict[str, Any] | None,
         start: int,
     ) -> None:
-        self._learner, self._execution, self._group, self._valid = learner, execution, group, valid
+        self._learner, self._execution, self._group, self._feed = learner, execution, learner.parallel.group, feed
         self._metrics, self._journal, self._saver = metrics, journal, saver
         self._best_loss = best["loss"] if best else math.inf
         self._saved_step, self._saved_at = start, time.monotonic()
@@ -72,7 +70,7 @@ class SideWork:
 
     def _validates_at(self, step: int) -> bool:
         scheduled = step == self._learner.config.steps or _every(self._execution.eval_every, step)
-        return scheduled and self._valid is not None
+        return scheduled and self._feed.valid is not None
 
     def _report(self, step: Step) -> None:
         self._saver.check()
@@ -87,10 +85,10 @@ class SideWork:
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _validate(self, step: int) -> None:
-        assert self._valid is not None
+        assert self._feed.valid is not None
         self._metrics.report(wait=True)
         with self._averaged():
-            scores = evaluate(self._learner.objective, self._valid, self._group)
+            scores = evaluate(self._learner.parallel, self._feed.valid)
         self._journal.write([{"step": step, "time": time.time(), "valid": scores}])
         if scores["loss"] is None:
             return
@@ -105,7 +103,7 @@ class SideWork:
 
     def _preview(self, step: int) -> None:
         with self._averaged():
-            self._group.first(lambda: preview(self._learner.objective, self._journal, step))
+            self._group.each(lambda: preview(self._learner.parallel, self._journal, step))
 
     def _averaged(self) -> AbstractContextManager[None]:
         return self._learner.ema.applied() if self._learner.ema else nullcontext()

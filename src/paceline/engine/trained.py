@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from paceline.core.config import Sampling
+from paceline.core.config import Execution, Sampling
 from paceline.core.console import Progress, mute, say
 from paceline.core.errors import UserError
 from paceline.core.request import absolute, stored_config
@@ -25,7 +25,8 @@ from paceline.core.summary import best_validation
 from paceline.core.values import updated
 from paceline.engine.api import Load
 from paceline.engine.checkpoint.manifest import Damaged, newest_sound, verify
-from paceline.engine.checkpoint.state import load_weights, mean_weights, stored_state
+from paceline.engine.checkpoint.state import stored_state
+from paceline.engine.checkpoint.weights import load_weights, mean_weights
 from paceline.engine.device import hardware_name, pick_device
 from paceline.engine.evaluate import evaluate
 from paceline.engine.fingerprint import check_unchanged, same_data
@@ -34,6 +35,8 @@ from paceline.engine.journal import finite
 from paceline.engine.loader import Fetcher, Loaded, Loader
 from paceline.engine.objective import Objective, build_model
 from paceline.engine.opening import attach
+from paceline.engine.parallel.base import Parallel
+from paceline.engine.parallel.strategies import parallelize
 from paceline.engine.planning import sweep_for
 from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.seeding import key_for, seed_all
@@ -50,16 +53,20 @@ class Trained:
     device: str = "auto"
     average: int = 1  # over that checkpoint and those before it
 
-    def open(self, group: Group) -> tuple[Objective, int]:
-        share_cores(group.place.local_world)
+    def open(self, group: Group) -> tuple[Parallel, int]:
+        share_cores(group.place)
         device, step = pick_device(self.device, group.place), group.first(self._step)
         recipe = self.load()
         attach(recipe, stored_config(defaults_of(recipe), self.run.record()), self.run)
         model = build_model(recipe)
         folders = group.first(lambda: self._averaged(step))
-        load_weights(model, mean_weights(folders), recipe.omitted(model))
+        load_weights(model, weights := mean_weights(folders), recipe.omitted(model))
+        objective, trained_as = Objective(recipe, model, device, weights), self.run.last_attempt().get("execution", {})
+        if group.world > 1 and (trained_as.get("strategy") in ("zero3", "hsdp") or trained_as.get("deepspeed")):
+            return parallelize(objective, Execution(strategy="zero3"), group), step
+        objective.load(model).to(device)
         keep_freed_memory(device.type)
-        return Objective(recipe, model.to(device), device), step
+        return Parallel(objective, group), step
 
     def _step(self) -> int:
         run, saved = self.run, self.run.saved_steps()
@@ -100,8 +107,8 @@ def eval_run(
     if place.rank:
         mute()
     group = Group(place)
-    objective, step = trained.open(group)
-    recipe, attempt = objective.recipe, trained.run.last_attempt()
+    parallel, step = trained.open(group)
+    objective, recipe, attempt = parallel.objective, parallel.objective.recipe, trained.run.last_attempt()
     chosen = {name: choice["value"] for name, choice in attempt.get("choices", {}).items()}
     if attempt.get("hardware") != hardware_name(objective.device):
         chosen |= {"precision": "fp32", "workers": 0}
@@ -120,15 +127,17 @@ def eval_run(
                             yield loaded
                             progress.update(number, f"{number}/{total}")
 
-        scores = evaluate(objective, micro_batches(), group)
-        return finite(scores | group.first(lambda: _assess(objective, fetchers, own))) | {"step": step}
+        scores = evaluate(parallel, micro_batches())
+        return finite(scores | group.each(lambda: _assess(parallel, fetchers, own))[0]) | {"step": step}
 
 
-def _assess(objective: Objective, fetchers: list[Fetcher], own: dict[str, Any]) -> dict[str, Any]:
+def _assess(parallel: Parallel, fetchers: list[Fetcher], own: dict[str, Any]) -> dict[str, Any]:
+    objective, datasets = parallel.objective, [fetcher.dataset for fetcher in fetchers]
     recipe, model = objective.recipe, objective.model.eval().requires_grad_(False)
     options = recipe.config.evaluation(**own) if recipe.config.evaluation else None
     seed_all(key_for(recipe.config.seed, "assess"), objective.device)
-    scores = recipe.assess(model, [fetcher.dataset for fetcher in fetchers], options)
+    with parallel.lent():
+        scores = recipe.assess(model, datasets, options) if parallel.group.rank == 0 else {}
     return {name: value if isinstance(value, int) else float(value) for name, value in scores.items()}
 
 
@@ -158,11 +167,15 @@ def _given_data(objective: Objective, data: str, scratch: Path) -> list[Fetcher]
     return fetchers[:1] if len(fetchers) == 2 and same_data(*fetchers) else fetchers
 
 
-def sample_run(trained: Trained, options: Sampling) -> None:
-    objective, _ = trained.open(Group(Place()))
+def sample_run(trained: Trained, options: Sampling, place: Place) -> None:
+    """Rank 0 samples. Any others only lend it their shards."""
+    if place.rank:
+        mute()
+    parallel, _ = trained.open(Group(place))
+    objective = parallel.objective
     seed_all(key_for(options.seed, "sample"), objective.device)
-    with objective.evaluating():
-        if (pieces := objective.recipe.sample(objective.model, options)) is None:
+    with objective.evaluating(), parallel.lent():
+        if place.rank or (pieces := objective.recipe.sample(objective.model, options)) is None:
             return
         pieces = iter([pieces] if isinstance(pieces, str) else pieces)
         first = next(pieces, "")  # so that a refused prompt doesn't cost the file that is already at --out
@@ -176,7 +189,8 @@ def sample_run(trained: Trained, options: Sampling) -> None:
 def export_run(trained: Trained, destination: Path) -> None:
     if Run(destination).exists() or destination.is_file():
         raise UserError(f"{destination} is a run or a file. Name a folder for the exported model.")
-    objective, step = trained.open(Group(Place()))
+    parallel, step = trained.open(Group(Place()))
+    objective = parallel.objective
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=destination) as name, objective.evaluating():
         draft = Path(name)  # a failed export leaves an earlier one as it was

@@ -13,7 +13,7 @@ from paceline.core.machine import cache_folder
 from paceline.engine.batches import shapes, to_device
 from paceline.engine.device import hardware_name
 from paceline.engine.loader import Loaded
-from paceline.engine.objective import Objective
+from paceline.engine.parallel.base import Parallel
 from paceline.engine.seeding import seed_all
 from paceline.hardware.precision import synchronize
 
@@ -22,27 +22,28 @@ _PASSES, _BUDGET_SECONDS = 4, 2.0
 
 
 class Trial:
-    def __init__(self, objective: Objective, loaded: Loaded) -> None:
-        self.objective, self._loaded = objective, loaded
+    """Run by rank 0 alone, or by all ranks where a pass needs them. They then agree on each time."""
+
+    def __init__(self, parallel: Parallel, loaded: Loaded) -> None:
+        self._parallel, self.objective, self._loaded = parallel, parallel.objective, loaded
 
     def run(self) -> float:
         """One forward and backward pass. Returns its seconds."""
         objective, device = self.objective, self.objective.device
-        buffers = {name: buffer.clone() for name, buffer in objective.named_buffers()}
         batch = to_device(copy.deepcopy(self._loaded.batch), device)  # a loss may change its batch
         seed_all(self._loaded.seed, device)
-        synchronize(device)
-        began = time.perf_counter()
-        try:
-            objective(batch)["loss"].backward()
+        with objective.keeping_buffers():
             synchronize(device)
-            return time.perf_counter() - began
-        finally:
-            objective.zero_grad()
-            with torch.no_grad():
-                for name, before in buffers.items():
-                    if objective.get_buffer(name).shape == before.shape:
-                        objective.get_buffer(name).copy_(before)
+            began = time.perf_counter()
+            try:
+                self._parallel.forward(batch, last=True)["loss"].backward()
+                synchronize(device)
+                return self._agreed(time.perf_counter() - began)
+            finally:
+                objective.zero_grad()
+
+    def _agreed(self, value: float) -> float:
+        return self._parallel.group.gather(value)[0] if self._parallel.in_lockstep else value
 
     def seconds(self) -> float:
         """The quickest of a few passes, or of as many as fit the budget. Noise only ever adds time."""
@@ -53,6 +54,8 @@ class Trial:
 
     def cached(self, what: str, measure: Callable[[], float]) -> float:
         """A measurement, taken once for each model, batch shape, device and torch, and kept in the user's cache."""
+        if self._parallel.in_lockstep:  # each node has a cache of its own
+            return self._agreed(measure())
         objective = self.objective
         subject = [
             [what, hardware_name(objective.device), torch.get_num_threads(), str(torch.__version__)],

@@ -39,10 +39,10 @@ def verify_recipe(request: Request, recipe: Recipe, device: str) -> dict[str, An
         opening.prepare(recipe, run, new=True)
         fetcher = opening.open_splits(recipe)["train"]
         model, where = build_model(recipe), pick_device(device, Place())
-        opening.load_origin(recipe, model)
-        _disturb(model)
+        objective = Objective(recipe, model, where, opening.load_start(recipe, model, None))
+        _disturb(objective.load(model).to(where))
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return _compare(Objective(recipe, model.to(where), where), fetcher)
+            return _compare(objective, fetcher)
 
 
 def _compare(objective: Objective, fetcher: Fetcher) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from paceline.core.console import Progress, mute
 from paceline.hardware.collectives import Trial, trials
 from paceline.hardware.links import slow_links
+from paceline.hardware.meeting import join
 from paceline.hardware.precision import synchronize
 from paceline.launch.ranks import Place
 
@@ -27,7 +28,7 @@ def measure_net(place: Place, device: torch.device, most_bytes: int | None) -> d
     backend = "nccl" if device.type == "cuda" else "gloo"
     most = most_bytes or (2**28 if backend == "nccl" else 2**24)
     sizes = sorted({min(16**power, most) for power in range(1, 10)} | {most})
-    dist.init_process_group(backend, place.rendezvous, rank=place.rank, world_size=place.world)
+    join(place)
     try:
         meter = _Meter(place, device)
         collectives = list(meter.collectives(sizes))

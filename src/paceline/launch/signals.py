@@ -22,7 +22,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # the last is SLURM's warning
                 self._previous[number] = signal.signal(number, self._handle)
         return self
 

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -30,10 +30,10 @@ T = TypeVar("T")
 _GRACE_SECONDS = 2  # for rank 0, which holds the run, to finish its records after a failure
 
 
-def run_ranks(job: Callable[[Place], T], procs: int) -> T:
-    """Run a picklable `job` as each of `procs` ranks, and return what rank 0 returns."""
+def run_ranks(job: Callable[[Place], T], procs: int, imports: Sequence[str] = ()) -> T:
+    """Run a picklable `job` as each of `procs` ranks, and return what rank 0 returns. All need `imports`."""
     context: Any = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["paceline.launch.warm"])
+    context.set_forkserver_preload(["paceline.launch.warm", *imports])
     ranks: list[BaseProcess] = []
     reports: dict[Connection, int] = {}
 
@@ -108,9 +108,6 @@ def _be_rank(job: bytes, place: Place, environment: dict[str, str], report: Conn
     os.environ.update(environment)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
     try:
         report.send((None, pickle.loads(job)(place)))
         return

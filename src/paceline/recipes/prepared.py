@@ -7,12 +7,13 @@ from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
 from paceline.data.prepared import Changed, is_prepared
+from paceline.data.remote import as_path
 from paceline.data.sources import Missing
 
 
 def prepare_for_run(recipe: Recipe, prepare: Callable[[], object], new_run: bool) -> None:
     """Call `prepare`, which fills `recipe.data_cache`, unless the data is prepared already."""
-    if is_prepared(Path(recipe.config.data or "")):
+    if is_prepared(as_path(recipe.config.data or "")):
         return
     try:
         prepare()
@@ -28,7 +29,7 @@ def prepare_for_run(recipe: Recipe, prepare: Callable[[], object], new_run: bool
 
 
 def prepared_folder(recipe: Recipe) -> Path:
-    given = Path(recipe.config.data or "")
+    given = as_path(recipe.config.data or "")
     if not is_prepared(given) and not is_prepared(recipe.data_cache):
         raise UserError(f"The run's data is no longer at {given}. Say where it is with --data.")
     return given if is_prepared(given) else recipe.data_cache

@@ -31,13 +31,30 @@ def load_pretrained(kind: Any, name: str, flag: str, **options: Any) -> Any:
 
 
 def stored_tensors(source: str) -> Iterator[tuple[str, Tensor]]:
-    for file in _weight_files(source):
-        try:
-            weights = safe_open(file, "pt")
-        except SafetensorError as error:
-            raise UserError(f"{file} is damaged ({error}). Download it again.") from None
-        for name in weights.keys():  # noqa: SIM118
-            yield name, weights.get_tensor(name)
+    files = WeightFiles(source)
+    return ((name, files[name]) for name in files.shapes)
+
+
+class WeightFiles:
+    """A model's tensors by name. Each maps its part of a file, so it takes memory only while it is in use."""
+
+    def __init__(self, source: str) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._files: dict[str, Path] = {}
+        for file in _weight_files(source):
+            weights = _opened(file)
+            for name in weights.keys():  # noqa: SIM118
+                self.shapes[name], self._files[name] = tuple(weights.get_slice(name).get_shape()), file
+
+    def __getitem__(self, name: str) -> Tensor:
+        return _opened(self._files[name]).get_tensor(name)
+
+
+def _opened(file: Path) -> Any:
+    try:
+        return safe_open(file, "pt")
+    except SafetensorError as error:
+        raise UserError(f"{file} is damaged ({error}). Download it again.") from None
 
 
 def _weight_files(source: str) -> list[Path]:

@@ -1,1 +1,1 @@
-"""Sending metrics to other tools."""
+"""Sending what a run writes elsewhere: to TensorBoard, to Weights & Biases and to a mirror."""

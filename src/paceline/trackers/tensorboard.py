@@ -9,6 +9,7 @@ import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from paceline.core.pictures import Png
 
@@ -73,3 +74,10 @@ def _masked_crc(data: bytes) -> bytes:
         crc = _CRC32C[(crc ^ byte) & 0xFF] ^ crc >> 8
     crc ^= 0xFFFFFFFF
     return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
+
+
+def scalars_of(row: dict[str, Any]) -> dict[str, float]:
+    scalars = {f"train/{name}": row[name] for name in ("lr", "gradient_norm", "per_second") if name in row}
+    for split in ("train", "valid"):
+        scalars |= {f"{split}/{name}": value for name, value in row.get(split, {}).items() if name != "count"}
+    return {tag: value for tag, value in scalars.items() if value is not None}

@@ -17,6 +17,7 @@ from paceline.core.files import sha256_of
 from paceline.data.images.containers import Container, container_for
 from paceline.data.images.decode import Pixels, decode, refit
 from paceline.data.prepared import finished_manifest
+from paceline.data.remote import Remote
 
 PIXELS, INDEX, FILES, COPIES, SKIPPED = NAMES = (
     "pixels.bin",
@@ -63,8 +64,18 @@ class Store:
     def _rows(self) -> Pixels:
         return np.frombuffer(self._mapped(PIXELS), np.uint8).reshape(-1, row_bytes(self.held))
 
+    @functools.cached_property
+    def _remote_pixels(self) -> Remote | None:
+        path: Any = self.folder / PIXELS
+        return path if isinstance(path, Remote) else None
+
+    def _row(self, number: int) -> Pixels:
+        if remote := self._remote_pixels:
+            return np.frombuffer(remote.read(number * row_bytes(self.held), row_bytes(self.held)), np.uint8)
+        return self._rows[number]
+
     def _mapped(self, name: str) -> mmap.mmap:
-        with (self.folder / name).open("rb") as file:
+        with Path(os.fspath(self.folder / name)).open("rb") as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
     def image(self, number: int) -> Pixels:
@@ -76,7 +87,7 @@ class Store:
         record = self.index[number]
         if not self.manifest["cached"]:
             return decode(self._content(record), self.held)
-        if row_check(row := self._rows[number]) != record["check"]:
+        if row_check(row := self._row(number)) != record["check"]:
             raise self._damaged(PIXELS)
         return row[: 3 * self.held[0] * self.held[1]].reshape(*self.held, 3)
 

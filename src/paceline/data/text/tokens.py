@@ -5,7 +5,6 @@ map, so a process stays small however much it has read, and a failing disk is an
 """
 
 import os
-import weakref
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from paceline.core.errors import UserError
 from paceline.core.files import sha256_of
+from paceline.data.remote import Ranges
 
 TOKENS, CHECKSUMS = "tokens.bin", "tokens.crc"
 PADDING = -100  # in a batch; the target that torch's cross-entropy ignores
@@ -76,8 +76,7 @@ class TokenFile:
         for name, expected in ((TOKENS, size), (CHECKSUMS, -(-size // _PAGE) * 4)):
             if not (folder / name).is_file() or (folder / name).stat().st_size != expected:
                 raise self._damaged(f"{name} is missing or has the wrong size")
-            self._files.append(os.open(folder / name, os.O_RDONLY))
-            weakref.finalize(self, os.close, self._files[-1])
+            self._files.append(Ranges(folder / name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TokenFile, (self._folder, self._dtype.str, self.count)  # a spawned worker opens its own
@@ -85,8 +84,8 @@ class TokenFile:
     def read(self, start: int, stop: int) -> NDArray[Any]:
         width = self._dtype.itemsize
         first, end = start * width // _PAGE, -(-stop * width // _PAGE)
-        data = os.pread(self._files[0], (end - first) * _PAGE, first * _PAGE)
-        if _checksums(memoryview(data)) != os.pread(self._files[1], (end - first) * 4, first * 4):
+        data = self._files[0].read(first * _PAGE, (end - first) * _PAGE)
+        if _checksums(memoryview(data)) != self._files[1].read(first * 4, (end - first) * 4):
             raise self._damaged(f"the checksum near token {start:,} is wrong")
         return np.frombuffer(data, self._dtype, stop - start, start * width - first * _PAGE)
 

@@ -47,12 +47,12 @@ class Saver:
         """Start a save, which is committed only once `after` is done. It first waits for the one before it."""
         self.wait()
         slices = slices_of(state.tensors, self._group.rank, self._group.world)
-        copied = None
+        copied, on_gpu = None, any(part.values.is_cuda for part in slices.values())
         for name, part in slices.items():
             # From a GPU the host doesn't wait even for this: the next step queues up behind the copies.
             buffer = self._buffer(name, part.values).copy_(part.values, non_blocking=part.values.is_cuda)
             slices[name] = part._replace(values=buffer)
-        if any(tensor.is_cuda for tensor in state.tensors.values()):
+        if on_gpu:
             copied = torch.cuda.Event(blocking=True)
             copied.record()
         self._submit(functools.partial(self._write, step, state, slices, copied, after))
@@ -102,7 +102,7 @@ class Saver:
             if after:
                 after.result()
             for name, part in slices.items():
-                if state.tensors[name].requires_grad and not _is_finite(part.values):
+                if name in state.trained and not _is_finite(part.values):
                     raise RunError(f"Step {step} was not saved: {name} is no longer finite. Try a lower --lr.")
             return self._write_shards(draft, slices)
 
@@ -153,9 +153,8 @@ class Saver:
 
 def tidy(run: Run, start: int, aside: Path) -> None:
     """Before training on from step `start`: drop half-done work, and move the damaged later checkpoints aside."""
-    for prefix in (_WRITING, _REMOVING):
-        for leftover in run.checkpoints.glob(f"{prefix}step-*"):
-            shutil.rmtree(leftover)
+    for leftover in run.checkpoints.glob(".*-step-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
     for step in run.saved_steps():
         if step > start:
             aside.mkdir(exist_ok=True)

@@ -7,8 +7,7 @@ memory, so that the checksum is taken on the way and the GIL stays free for the 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from paceline.core.errors import UserError
+from paceline.engine.parallel.parts import is_sharded, is_spare_copy, local, own_rows, share_of
 
 _NAMES = {
     torch.float64: "F64",
@@ -44,19 +44,23 @@ class Slice(NamedTuple):
     whole: tuple[int, ...]
 
 
-def slices_of(tensors: dict[str, Tensor], rank: int, world: int) -> dict[str, Slice]:
-    """This rank's rows of tensors that every rank holds, cut as a sharded model would hold them."""
-    slices = {}
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
-            raise UserError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}, which a checkpoint can't hold.")
-        tensor, shape = tensor.detach(), tuple(tensor.shape)
-        if tensor.numel() <= 1:
-            if rank == 0:
-                slices[name] = Slice(tensor, (0,) * len(shape), shape)
-        elif (start := rank * (rows := -(-shape[0] // world))) < shape[0]:
-            slices[name] = Slice(tensor[start : start + rows], (start, *(0 for _ in shape[1:])), shape)
-    return slices
+def slices_of(tensors: Mapping[str, Tensor | Slice], rank: int, world: int) -> dict[str, Slice]:
+    parts = {name: t if isinstance(t, Slice) else slice_of(name, t, rank, world) for name, t in tensors.items()}
+    return {name: part for name, part in parts.items() if part}
+
+
+def slice_of(name: str, tensor: Tensor, rank: int, world: int) -> Slice | None:
+    """The rows that this rank writes: its shard, or of a tensor that all ranks hold, what would be its shard."""
+    if tensor.dtype not in _NAMES or tensor.layout != torch.strided:
+        raise UserError(f"{name} is a {tensor.layout} tensor of {tensor.dtype}, which a checkpoint can't hold.")
+    shape, values = tuple(tensor.shape), local(tensor).detach()
+    if tensor.numel() <= 1:
+        return Slice(values, (0,) * len(shape), shape) if rank == 0 else None
+    if is_sharded(tensor):
+        rows, values = own_rows(tensor), values[:0] if is_spare_copy(tensor) else values
+    else:
+        values = values[rows := share_of(shape[0], rank, world)]
+    return Slice(values, (rows.start, *(0 for _ in shape[1:])), shape) if len(values) else None
 
 
 def write_shard(path: Path, slices: dict[str, Slice]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,17 +87,47 @@ def write_shard(path: Path, slices: dict[str, Slice]) -> tuple[dict[str, Any], d
     return {"bytes": 8 + len(text) + end, "sha256": digest.hexdigest()}, tensors
 
 
-def read_tensors(folder: Path, manifest: dict[str, Any], prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Each whole tensor whose name has the prefix, under the rest of its name."""
-    with ExitStack() as stack:
-        files = {name: stack.enter_context(safe_open(folder / name, "pt")) for name in manifest["files"]}
-        for name, entry in manifest["tensors"].items():
-            if name.startswith(prefix):
-                whole = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]])
-                for piece in entry["slices"]:
-                    box = zip(piece["offset"], piece["shape"], strict=True)
-                    whole[tuple(slice(at, at + size) for at, size in box)] = files[piece["file"]].get_tensor(name)
-                yield name.removeprefix(prefix), whole
+class Stored(Mapping[str, Any]):
+    """What a checkpoint holds under a prefix, by the rest of its name. A tensor is read only when it is asked for."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], prefix: str) -> None:
+        self._folder, self._manifest, self._prefix = folder, manifest, prefix
+        names = [name for part in ("tensors", "values", "aliases") for name in manifest.get(part, ())]
+        self._names = dict.fromkeys(name.removeprefix(prefix) for name in names if name.startswith(prefix))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        return self._manifest["values"][self._prefix + name] if self.shape(name) is None else self.rows(name)
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None for what isn't a tensor."""
+        entry = self._manifest["tensors"].get(self._stored_name(name))
+        return entry and tuple(entry["shape"])
+
+    def rows(self, name: str, rows: slice = slice(None)) -> Tensor:
+        """Only the files that hold some of these rows are opened."""
+        entry = self._manifest["tensors"][name := self._stored_name(name)]
+        start, stop, _ = rows.indices((entry["shape"] or [1])[0])
+        result = torch.empty([stop - start, *entry["shape"][1:]], dtype=_DTYPES[entry["dtype"]])
+        for piece in entry["slices"]:
+            (top, *offset), (height, *shape) = piece["offset"] or [0], piece["shape"] or [1]
+            if (first := max(top, start)) < (last := min(top + height, stop)):
+                with safe_open(self._folder / piece["file"], "pt") as file:
+                    values = file.get_tensor(name).reshape(height, *shape)[first - top : last - top]
+                    box = (slice(at, at + size) for at, size in zip(offset, shape, strict=True))
+                    result[(slice(first - start, last - start), *box)] = values
+        return result if entry["shape"] else result.reshape(())
+
+    def _stored_name(self, name: str) -> str:
+        return self._manifest.get("aliases", {}).get(self._prefix + name, self._prefix + name)
 
 
 def _memory(tensor: Tensor) -> memoryview:

@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.core.console import say
 from paceline.core.errors import UserError
@@ -72,11 +72,21 @@ class Diffusion(ImageRecipe):
     def model(self) -> UNet:
         return UNet(self.config, len(self.conditions))
 
+    def _imagined(self) -> tuple[UNet, Callable[[int], dict[str, Tensor]]]:
+        def batch(size: int) -> dict[str, Tensor]:
+            noising = {"timesteps": torch.zeros(size).long(), "weights": torch.ones(size, 2)}
+            return self._imagined_images(size) | noising | {"noise": torch.zeros(size, 3, *self.config.shape)}
+
+        return UNet(self.config, classes=int(self.config.conditional)), batch
+
     def loss(self, model: UNet, batch: dict[str, Tensor]) -> Tensor:
         images = self.scale.images(batch, self.config.shape)
         noisy, target = self.process.noised(images, batch["noise"], batch["weights"])
         output = model(noisy, batch["timesteps"], batch["labels"]).float()
         return F.mse_loss(output, target) if self.config.loss == "l2" else F.l1_loss(output, target)
+
+    def blocks(self, model: UNet) -> list[nn.Module]:
+        return [*model.down_blocks, model.mid_block, *model.up_blocks]
 
     def preview(self, model: UNet) -> dict[str, Tensor]:
         options = Denoising(steps=min(_PREVIEW_STEPS, self.config.timesteps))

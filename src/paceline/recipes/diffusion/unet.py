@@ -14,6 +14,7 @@ class UNet(nn.Module):
     def __init__(self, config: DiffusionConfig, classes: int) -> None:
         super().__init__()
         widths, first, last = config.widths, config.widths[0], len(config.widths) - 1
+        self._skips_per_level = config.blocks + 1
         self.time_embedding = TimeEmbedding(first)
         self.class_embedding = nn.Embedding(classes + 1, 4 * first) if classes else None  # the last is "no class"
         self.conv_in = nn.Conv2d(3, first, 3, padding=1)
@@ -42,7 +43,7 @@ class UNet(nn.Module):
             skips += down(skips[-1], condition)
         x = self.mid_block(skips[-1], condition)
         for up in self.up_blocks:
-            x = up(x, skips, condition)
+            x = up(x, [skips.pop() for _ in range(self._skips_per_level)], condition)
         return self.conv_out(F.silu(self.conv_norm_out(x)))
 
 
@@ -123,9 +124,8 @@ class Up(Level):
         self.upsamplers = nn.Sequential(*[Upsample(width)] if resample else [])
 
     def forward(self, x: Tensor, skips: list[Tensor], condition: Tensor) -> Tensor:
-        """Takes what it uses off the end of `skips`."""
-        for residual, attend in zip(self.resnets, self.attentions, strict=True):
-            x = attend(residual(torch.cat([x, skips.pop()], dim=1), condition))
+        for residual, attend, skip in zip(self.resnets, self.attentions, skips, strict=True):
+            x = attend(residual(torch.cat([x, skip], dim=1), condition))
         return self.upsamplers(x)
 
 

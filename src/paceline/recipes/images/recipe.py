@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from paceline.core.console import Progress, say
@@ -20,6 +21,7 @@ from paceline.data.images.options import ImageOptions
 from paceline.data.images.prepare import prepare_images, report_skipped
 from paceline.data.images.store import Store
 from paceline.data.prepared import is_prepared
+from paceline.data.remote import as_path
 from paceline.recipes.images.config import ImageConfig
 from paceline.recipes.prepared import prepare_for_run, prepared_folder
 
@@ -40,7 +42,7 @@ class ImageRecipe(Recipe):
         options = part_of(self.config, ImageOptions)
         prepare_for_run(self, lambda: prepare_images([data], self.data_cache, options, overwrite=new_run), new_run)
         store = self.store()
-        if is_prepared(Path(data)):
+        if is_prepared(as_path(data)):
             report_skipped(store.folder, store.manifest)
         if store.shape != store.held:
             say(
@@ -73,6 +75,13 @@ class ImageRecipe(Recipe):
         store = self.store()
         members = split_members(store, self.config)[split]
         return self.dataset(store, members, self.config, self.classes, augmented=split == "train")
+
+    def _imagined_images(self, size: int) -> dict[str, Tensor]:
+        """For `plan` without data."""
+        return {
+            "pixels": torch.zeros(size, *self.config.shape, 3, dtype=torch.uint8),
+            "labels": torch.zeros(size).long(),
+        }
 
     def eval_data(self, limit: int | None = None) -> list[Any]:
         self.config = dataclasses.replace(self.config, limit=limit)

@@ -1,47 +1,16 @@
 """Projectors in front of a Hugging Face causal language model. Each (pooled) frame becomes one of its tokens."""
 
 import inspect
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from paceline.core.errors import UserError, require
+from paceline.core.errors import UserError
 from paceline.data.text.tokens import PADDING
-from paceline.recipes.pretrained import load_pretrained, transformers
-from paceline.recipes.sign.config import SCRATCH, SignConfig
+from paceline.recipes.sign.config import SignConfig
+from paceline.recipes.sign.llm import LanguageModel
 from paceline.recipes.sign.samples import Batch
-
-
-def language_model(config: SignConfig, vocabulary: int) -> Any:
-    library = transformers()
-    if config.llm == SCRATCH:
-        shape = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
-        return library.LlamaForCausalLM(library.LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=True, **shape))
-    options: dict[str, Any] = {"dtype": torch.bfloat16 if config.bits == 16 else torch.float32}
-    if not torch.cuda.is_available():
-        options["attn_implementation"] = "eager"  # on a CPU, torch's fused kernel has a slow backward in 16 bits
-    if config.bits == 4:
-        require("bitsandbytes", "--bits 4")
-        options["quantization_config"] = library.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-        )
-        options["device_map"] = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
-    model = load_pretrained(library.AutoModelForCausalLM, config.llm or "", "--llm", **options).requires_grad_(False)
-    for module in model.modules():
-        # bitsandbytes would repack a CPU's weights at the first validation, into a form that can't train.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    if config.stage == 1:
-        return model
-    peft = require("peft", "--stage 2")
-    sizes: dict[str, Any] = {
-        "r": config.lora_rank,
-        "lora_alpha": config.lora_alpha,
-        "lora_dropout": config.lora_dropout,
-    }
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes))
 
 
 def projector(kind: str, inputs: int, width: int) -> nn.Module:
@@ -57,9 +26,9 @@ def projector(kind: str, inputs: int, width: int) -> nn.Module:
 
 
 class SignModel(nn.Module):
-    def __init__(self, config: SignConfig, widths: dict[str, int], vocabulary: int) -> None:
+    def __init__(self, config: SignConfig, widths: dict[str, int], llm: LanguageModel, vocabulary: int) -> None:
         super().__init__()
-        self.llm = language_model(config, vocabulary)
+        self.llm = llm.build(vocabulary)
         table = self.llm.get_input_embeddings().weight
         self.projectors = nn.ModuleDict(
             {
@@ -68,8 +37,7 @@ class SignModel(nn.Module):
             }
         )
         # Where a stream starts and ends. They are vectors of our own, so the model's vocabulary stays as it is.
-        size = float(table[:1000].detach().float().norm(dim=1).mean()) / math.sqrt(table.size(1))
-        self.markers = nn.Parameter(torch.randn(2, table.size(1)) * size)
+        self.markers = nn.Parameter(torch.randn(2, table.size(1)) * llm.embedding_size(self.llm))
         self._accepts = set(
             inspect.signature(getattr(self.llm, "get_base_model", lambda: self.llm)().forward).parameters
         )

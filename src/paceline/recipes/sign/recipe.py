@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -18,12 +19,14 @@ from paceline.core.files import write_json
 from paceline.core.recipe import Recipe
 from paceline.data.clips.index import ClipIndex
 from paceline.data.clips.layouts import annotation_files
+from paceline.data.remote import as_path
 from paceline.data.text.tokenizer import HuggingFace, Tokenizer, has_tokenizer, load_tokenizer
 from paceline.data.text.tokens import PADDING
 from paceline.recipes.pretrained import load_pretrained, transformers
 from paceline.recipes.sign import chat, samples
 from paceline.recipes.sign.chat import Chat
 from paceline.recipes.sign.config import SCRATCH, SignConfig, SignSampling
+from paceline.recipes.sign.llm import LanguageModel
 from paceline.recipes.sign.model import SignModel
 from paceline.recipes.sign.samples import Batch, Sample, Samples
 from paceline.recipes.sign.scores import text_scores
@@ -44,11 +47,15 @@ class Sign(Recipe):
     def chat(self) -> Chat:
         return Chat.load(self.assets)
 
+    @functools.cached_property
+    def _llm(self) -> LanguageModel:
+        if self.config.llm is None:
+            raise UserError("sign needs a language model. Give --llm its Hugging Face name or folder, or a --preset.")
+        return LanguageModel(self.config)
+
     def prepare_data(self, *, new_run: bool) -> None:
         """Store what the model needs of the data. A run from --init-from has inherited it."""
-        config = self.config
-        if config.llm is None:
-            raise UserError("sign needs a language model. Give --llm its Hugging Face name or folder, or a --preset.")
+        config, name = self.config, self._llm.name
         require("sacrebleu", "Scoring translations")  # now, and not at the first validation
         if not new_run:
             return
@@ -58,8 +65,8 @@ class Sign(Recipe):
         elif config.streams and list(config.streams) != list(samples.load_scales(self.assets)):
             raise UserError(f"--init-from {config.init_from} has other streams. Leave out --streams.")
         if config.llm != SCRATCH:
-            theirs = load_pretrained(transformers().AutoTokenizer, config.llm, "--llm")
-            tokenizer, template = chat.from_transformers(theirs, config.llm, config.system)
+            theirs = load_pretrained(transformers().AutoTokenizer, name, "--llm")
+            tokenizer, template = chat.from_transformers(theirs, name, config.system)
         elif has_tokenizer(self.assets):
             return
         else:
@@ -69,7 +76,7 @@ class Sign(Recipe):
         template.save(self.assets)
 
     def _files(self) -> dict[str, Path]:
-        files = annotation_files(Path(self.config.data)) if self.config.data else {}
+        files = annotation_files(as_path(self.config.data)) if self.config.data else {}
         if "train" not in files:
             raise UserError(
                 f"--data is {self.config.data}, but must hold annotation.train.json, train.tsv or train.csv."
@@ -81,7 +88,7 @@ class Sign(Recipe):
         return self._samples(file, training=split == "train") if file else None
 
     def eval_data(self) -> list[Any]:
-        return [self._samples(file, training=False) for file in _listings(Path(self.config.data or ""))]
+        return [self._samples(file, training=False) for file in _listings(as_path(self.config.data or ""))]
 
     def _samples(self, file: Path, *, training: bool, labelled: bool = True) -> Samples:
         scales = samples.load_scales(self.assets)
@@ -107,7 +114,18 @@ class Sign(Recipe):
 
     def model(self) -> SignModel:
         widths = {name: len(scale.mean) for name, scale in samples.load_scales(self.assets).items()}
-        return SignModel(self.config, widths, self.tokenizer.size)
+        return SignModel(self.config, widths, self._llm, self.tokenizer.size)
+
+    def _imagined(self) -> tuple[SignModel, Callable[[int], Batch]]:
+        """For `plan` without data: one stream of 768 features, in samples as long as --max-length allows."""
+        config, answer = self.config, min(self.config.max_answer, self.config.max_length // 4)
+        frames = torch.zeros(config.max_length - answer - 2, 768 * config.stack)
+        sample = Sample([frames], [], [0] * answer, "")
+        model = SignModel(config, {"imagined": 768}, self._llm, _SCRATCH_VOCABULARY)
+        return model, lambda size: samples.collate([sample] * size, Chat([], [], []))
+
+    def weight(self, name: str) -> Tensor:
+        return self._llm.weight(name.removeprefix("llm."))
 
     def loss(self, model: SignModel, batch: Batch) -> Tensor:
         smoothing = self.config.label_smoothing if model.training else 0.0

@@ -1,0 +1,42 @@
+"""A sharded tensor is one of torch's DTensors, cut by rows. These treat any other tensor as its own only shard."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")  # importing the class would cost every run a second
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows, in the tensor's own memory."""
+    return getattr(tensor, "_local_tensor", tensor)  # to_local() would go through autograd, at many times the cost
+
+
+def own_rows(tensor: Any) -> slice:
+    """Which rows those are."""
+    if not is_sharded(tensor) or not tensor.placements[-1].is_shard():
+        return slice(0, None)
+    return share_of(len(tensor), tensor.device_mesh.get_coordinate()[-1], tensor.device_mesh.size(-1))
+
+
+def share_of(rows: int, rank: int, world: int) -> slice:
+    each = -(-rows // world)
+    return slice(min(rank * each, rows), min((rank + 1) * each, rows))
+
+
+def is_spare_copy(tensor: Any) -> bool:
+    """Whether another rank, which comes first, holds the same rows."""
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+    return any(at and not placement.is_shard() for placement, at in places)
+
+
+def joined(rows: Tensor, like: Any) -> Tensor:
+    """Every rank's `rows` of a tensor that is cut as `like` is."""
+    if not is_sharded(like):
+        return rows
+    parts = type(like.detach()).from_local(
+        rows, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+    return parts.full_tensor()

@@ -1,0 +1,168 @@
+"""A SLURM job's settings, and the batch script that they make."""
+
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from paceline.core.config import check_range, flag
+from paceline.core.errors import UserError
+
+SITES = Path(__file__).with_name("sites")
+FOLDER = "slurm"  # for the scripts, the logs and the profiles
+_PROFILERS = {
+    "rocprof": 'rocprof --hip-trace -o "$folder/results.csv"',
+    "rocprofv3": 'rocprofv3 --runtime-trace --output-format json --output-directory "$folder" --',
+    "omnitrace": 'env OMNITRACE_OUTPUT_PATH="$folder" omnitrace-sample --',
+}
+_FORMS = {
+    "time": (r"(\d+-)?\d+(:\d+){0,2}", "minutes, HH:MM:SS or D-HH:MM:SS"),
+    "memory": (r"\d+[KMGT]?", "a size such as 480G, or 0 for all"),
+    "cpu_masks": (r"0x[0-9a-fA-F]+", "hexadecimal, such as 0xfe"),
+    "sbatch": (r"[a-z][a-z-]*(=[^\s\"'#]+)?", "an option of sbatch without its dashes or spaces, such as qos=long"),
+    **dict.fromkeys(("name", "account", "partition"), (r"\w[\w.,+-]*", "letters, digits, dots and dashes")),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    name: str = "paceline"
+    """The job's name, and that of its script and log in slurm/."""
+    nodes: int = 1
+    """How many nodes."""
+    gpus: int = 0
+    """GPUs on each node, with a rank for each."""
+    procs: int | None = None
+    """Ranks on each node, if not one for each GPU."""
+    cpus: int | None = None
+    """Cores for each rank."""
+    memory: str | None = None
+    """The host's memory on each node, such as 480G; 0 is all of it."""
+    account: str | None = None
+    """The project to charge."""
+    partition: str | None = None
+    """The queue."""
+    time: str = "12:00:00"
+    """The limit of each allocation. A run that needs longer saves, requeues and goes on."""
+    notice: int = 180
+    """Seconds before that limit at which to save. Allow for a step, a save and a validation under way."""
+    restarts: int = 2
+    """How often to start the ranks again within one allocation, after a failure."""
+    modules: tuple[str, ...] = ()
+    """Environment modules to load."""
+    image: str | None = None
+    """A container image to run in."""
+    container: Literal["apptainer", "singularity"] = "apptainer"
+    """The program that runs it."""
+    container_flags: tuple[str, ...] = ("nv",)
+    """Its switches, without their dashes: nv for NVIDIA's GPUs, rocm for AMD's."""
+    binds: tuple[str, ...] = ()
+    """Folders that the container sees, each as PATH or PATH:INSIDE."""
+    venv: str | None = None
+    """A virtual environment to enter, inside the container if there is one."""
+    cpu_masks: tuple[str, ...] = ()
+    """The cores of each rank of a node, in hexadecimal. They need whole nodes."""
+    profiler: Literal["rocprof", "rocprofv3", "omnitrace"] | None = None
+    """Run each rank under this tool, with a folder of its own for the output."""
+    setup: tuple[str, ...] = ()
+    """Lines of shell that each task runs first. These alone aren't quoted."""
+    sbatch: tuple[str, ...] = ()
+    """More options for sbatch, without their dashes, such as qos=long."""
+
+    def __post_init__(self) -> None:
+        check_range(self, 1, names="nodes procs cpus notice")
+        check_range(self, 0, names="gpus restarts")
+        for name, (form, wanted) in _FORMS.items():
+            values = getattr(self, name)
+            for value in values if isinstance(values, tuple) else filter(None, [values]):
+                if not re.fullmatch(form, value, re.ASCII):
+                    raise UserError(f"{flag(name)} is {value!r}, but must be {wanted}.")
+        if self.cpu_masks and len(self.cpu_masks) != self.tasks:
+            raise UserError(
+                f"--cpu-masks has {len(self.cpu_masks)} masks for {self.tasks} ranks on a node. Give one each."
+            )
+        if 0 < _seconds(self.time) <= self.notice:
+            raise UserError(f"--time {self.time} is within the --notice of {self.notice} s. Raise it, or lower that.")
+
+    @property
+    def tasks(self) -> int:
+        return self.procs or self.gpus or 1
+
+
+def batch_script(job: Job, arguments: list[str], resumable: bool) -> str:
+    """`resumable` says that the same command goes on where it stopped."""
+    options = {
+        "job-name": job.name,
+        "account": job.account,
+        "partition": job.partition,
+        "nodes": job.nodes,
+        "ntasks-per-node": job.tasks,
+        "gpus-per-node": job.gpus or None,
+        "cpus-per-task": job.cpus,
+        "mem": job.memory,
+        "time": job.time,
+        "output": f"{FOLDER}/%x-%j.log",
+        "open-mode": "append",
+        "signal": f"B:USR1@{job.notice}" if resumable else None,
+    }
+    given = [f"{name}={value}" for name, value in options.items() if value is not None]
+    given += ["requeue"] * resumable + ["exclusive"] * bool(job.cpu_masks) + list(job.sbatch)
+    srun = ["srun", "--kill-on-bad-exit=1", *[f"--cpus-per-task={job.cpus}"] * bool(job.cpus)]
+    srun += [f"--cpu-bind=mask_cpu:{','.join(job.cpu_masks)}"] * bool(job.cpu_masks)
+    if job.image:
+        switches = [f"--{name}" for name in job.container_flags if job.gpus or name not in ("nv", "rocm")]
+        srun += [job.container, "exec", *switches, *(f"--bind={bind}" for bind in job.binds), _expanded(job.image)]
+    parts = [
+        "\n".join(["#!/bin/bash", *(f"#SBATCH --{option}" for option in given)]),
+        f"module load {shlex.join(job.modules)} || exit" if job.modules else "",
+        f"arguments=({shlex.join(arguments)})",
+        "# What each rank runs. paceline takes its rank and its peers from SLURM's variables.\n"
+        f"task={shlex.quote(chr(10).join(['', *_task(job), '']))}",
+        f'launch() {{\n    {shlex.join(srun)} \\\n        bash -c "$task" paceline "${{arguments[@]}}"\n}}',
+        _GOING_ON.replace("RESTARTS", str(job.restarts)) if resumable else "launch",
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+_GOING_ON = """\
+# SLURM sends USR1 ahead of the time limit. The ranks then save and stop, and the job joins the queue again.
+# On preemption they get TERM, at which they save too, and SLURM itself requeues the job.
+trap 'ending=requeue; scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap 'ending=${ending:-stop}' TERM
+
+for ((restart = 0; restart <= RESTARTS; restart++)); do
+    launch &
+    while kill -0 $! 2>/dev/null; do wait $!; done  # a signal cuts a wait short
+    wait $!
+    status=$?
+    # 2 is a mistake in the command, which no restart would mend.
+    [[ -n ${ending:-} || $status == 0 || $status == 2 ]] && break
+done
+
+[[ ${ending:-} == requeue ]] && scontrol requeue "$SLURM_JOB_ID"
+exit $status"""
+
+
+def _task(job: Job) -> list[str]:
+    lines = list(job.setup)
+    if job.venv:
+        lines.append(f"source {shlex.quote(_expanded(job.venv) + '/bin/activate')} || exit 2")
+    python = "python" if job.venv or job.image or job.modules else shlex.quote(sys.executable)
+    if job.profiler:
+        lines += [f"folder={FOLDER}/$SLURM_JOB_NAME-$SLURM_JOB_ID/rank-$SLURM_PROCID", 'mkdir -p "$folder"']
+        lines.append('trap "" USR1 TERM  # they are for paceline, not for the profiler')
+        python = f"{_PROFILERS[job.profiler]} {python}"
+    return [*lines, f'exec {python} -m paceline "$@"']
+
+
+def _expanded(path: str) -> str:
+    return path if "://" in path else str(Path(path).expanduser())
+
+
+def _seconds(limit: str) -> int:
+    days, _, clock = limit.rpartition("-")
+    numbers = list(map(int, clock.split(":")))
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(number * unit for number, unit in zip(numbers, units, strict=False))

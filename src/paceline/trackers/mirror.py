@@ -1,0 +1,119 @@
+"""A copy of a run in an object store, laid out as the run is.
+
+A checkpoint's manifest goes up last and comes off first, so a checkpoint there is complete or absent, as it is here.
+An old one is removed only once a newer one has arrived.
+"""
+
+import functools
+import json
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from paceline.core.console import say
+from paceline.core.errors import RunError, UserError
+from paceline.core.run import Run
+from paceline.core.storage import open_store, retried
+from paceline.trackers.held import MANIFEST, held_checkpoint, records_of
+from paceline.trackers.uploading import arguments, is_over
+
+_LOG_SECONDS, _RETRY_SECONDS = 300, 15
+
+
+class Mirror:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._store, self._root = open_store(url)
+        self._sent: dict[str, tuple[int, int]] = {}
+
+    def files(self) -> dict[str, int]:
+        """Their sizes, by their paths within the run."""
+        found = self._call("find", "", detail=True, missing={})
+        sizes = {path[len(self._root) :].lstrip("/"): about["size"] for path, about in found.items()}
+        return {name: size for name, size in sizes.items() if name and ".." not in PurePosixPath(name).parts}
+
+    def run_id(self) -> str | None:
+        with suppress(ValueError, KeyError, TypeError):
+            return json.loads(self._call("cat_file", "run.json", missing=b""))["id"]
+        return None
+
+    def download(self, name: str, to: Path) -> None:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        retried(self.url, lambda: self._store.get_file(f"{self._root}/{name}", str(to)))
+
+    def upload(self, run: Run, keep: int, sound_until: float) -> None:
+        """Bring the copy up to date. A checkpoint there from after step `sound_until` is known to be damaged."""
+        steps, there = run.saved_steps(), self.files()  # first, so that the losses sent cover these checkpoints
+        for name, file in records_of(run):
+            if self._sent.get(name) != (stamp := (file.stat().st_size, file.stat().st_mtime_ns)):
+                self._put(name, file.read_bytes())
+                self._sent[name] = stamp
+        for step in reversed(steps):
+            if step not in saved_steps(there) or (step > sound_until and str(step) not in self._sent):
+                self._upload_checkpoint(run, step)
+        self._prune(run, keep)
+
+    def _upload_checkpoint(self, run: Run, step: int) -> None:
+        with held_checkpoint(run, step) as files:
+            for name, file in sorted(files.items(), key=lambda item: item[1].name == MANIFEST):
+                self._put(name, file)
+            self._sent[str(step)] = 0, 0
+
+    def _prune(self, run: Run, keep: int) -> None:
+        complete = saved_steps(there := self.files())
+        kept = {*complete[-keep:], *run.saved_steps()}  # with keep = 0, all
+        for name in sorted(there, key=lambda name: not name.endswith(MANIFEST)):
+            if (step := step_of(name)) is not None and step not in kept and step < max(complete, default=0):
+                self._call("rm_file", name)
+
+    def _put(self, name: str, content: bytes | Path) -> None:
+        path = f"{self._root}/{name}"
+        if "s3" not in self._store.protocol:  # which has no folders, and would make a bucket of a misspelt name
+            retried(self.url, lambda: self._store.makedirs(path.rpartition("/")[0], exist_ok=True))
+        is_file = isinstance(content, Path)
+        put = (self._store.put_file, str(content), path) if is_file else (self._store.pipe_file, path, content)
+        try:
+            retried(self.url, functools.partial(*put))
+        except FileNotFoundError as error:
+            raise UserError(f"{self.url} can't be written: {error}. Check its name, or create the bucket.") from None
+
+    def _call(self, method: str, name: str, missing: Any = None, **options: Any) -> Any:
+        try:
+            return retried(
+                self.url, lambda: getattr(self._store, method)(f"{self._root}/{name}".rstrip("/"), **options)
+            )
+        except FileNotFoundError:
+            return missing
+
+
+def step_of(name: str) -> int | None:
+    return int(match[1]) if (match := re.match(r"checkpoints/step-(\d+)/", name)) else None
+
+
+def saved_steps(files: dict[str, int]) -> list[int]:
+    return sorted(step for name in files if name.endswith(MANIFEST) and (step := step_of(name)) is not None)
+
+
+def _follow(folder: str, url: str, keep: int, start: int) -> None:
+    """Upload at each new checkpoint, and the logs now and then, until training is over."""
+    threading.Thread(target=lambda: is_over(None) and os._exit(0), daemon=True).start()
+    run, mirror, seen, due, failing = Run(folder), Mirror(url), None, 0.0, False
+    while not is_over(0.5):
+        if time.monotonic() < due and (failing or run.saved_steps() == seen):
+            continue
+        try:
+            seen = run.saved_steps()
+            mirror.upload(run, keep, start)
+            failing, due = False, time.monotonic() + _LOG_SECONDS
+        except (RunError, UserError, OSError) as error:
+            if not failing:
+                say(f"Warning: the mirror is behind, and training goes on. {error}")
+            failing, due = True, time.monotonic() + _RETRY_SECONDS
+
+
+if __name__ == "__main__":
+    _follow(*arguments())

@@ -1,0 +1,145 @@
+"""Weights & Biases. A process beside the run follows its files, so a slow or absent server costs training nothing.
+
+W&B drops a value whose step it has seen, and a resumed run redoes the steps after its checkpoint. So the charts'
+axis is our own `step`, and W&B's counter is kept ahead of what it already has.
+"""
+
+import json
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.core.console import say
+from paceline.core.errors import UserError, require
+from paceline.core.run import Attempt, Run
+from paceline.trackers.held import held_checkpoint, records_of
+from paceline.trackers.tensorboard import scalars_of
+from paceline.trackers.uploading import arguments, is_over
+
+SCHEME = "wandb://"
+_SENT = "sent-to-wandb"  # in an attempt's folder, once all of it has been handed over
+_ORPHAN_SECONDS = 10
+
+
+def library() -> Any:
+    os.environ.setdefault("WANDB_SILENT", "true")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    return require("wandb", "Weights & Biases")
+
+
+def download(url: str, to: Path) -> None:
+    """The newest checkpoint that --wandb-checkpoints has sent, with the run's records. The run there isn't touched."""
+    *place, identity = url.removeprefix(SCHEME).strip("/").split("/")
+    wandb = library()
+    try:
+        wandb.Api().artifact("/".join([*place, f"run-{identity}:latest"])).download(str(to))
+    except (wandb.Error, ValueError, OSError) as error:
+        raise UserError(
+            f"W&B didn't give a checkpoint of {url}: {error}. Name it as {SCHEME}ENTITY/PROJECT/ID, log in with"
+            " `wandb login`, and train with --wandb-checkpoints."
+        ) from None
+
+
+class _Follower:
+    def __init__(self, run: Run, project: str, name: str | None) -> None:
+        self._run, self._wandb, record = run, library(), run.record()
+        entity, _, project = project.rpartition("/")
+        self._theirs = self._wandb.init(
+            id=record["id"][:12],
+            resume="allow",
+            entity=entity or None,
+            project=project,
+            name=name or run.path.name,
+            config=record["config"] | {"recipe": record["recipe"]["name"]},
+            dir=run.path,
+            settings={
+                "console": "off",
+                "disable_git": True,
+                "x_disable_meta": True,
+            },  # they would describe this process
+        )
+        self._theirs.define_metric("*", step_metric="step")
+        where = "offline" if self._theirs.offline else f"{SCHEME}{self._theirs.entity}/{project}/{self._theirs.id}"
+        say(f"W&B: run {self._theirs.id}, {self._theirs.url or ''}{' or ' * bool(self._theirs.url)}{where}.")
+        attempts = run.attempts()
+        self._read = {attempt.path: 0 for attempt in attempts if not (attempt.path / _SENT).exists()}
+        self._drawn_until = min(Attempt(path).record()["start"] for path in self._read)
+        self._counter, self._step, self._checkpoint = self._theirs.step - 1, 0, 0
+        self._previews: set[Path] = set()
+
+    def send_rows(self) -> None:
+        for path in self._read:
+            for row in self._new_rows(path):
+                self._log(row["step"], scalars_of(row))
+        for file in sorted(set(self._run.previews.glob("*.png")) - self._previews):
+            self._previews.add(file)
+            if (named := re.fullmatch(r"(.*)-(\d+)", file.stem)) and int(named[2]) > self._drawn_until:
+                self._log(int(named[2]), {f"preview/{named[1]}": self._wandb.Image(str(file))})
+
+    def _log(self, step: int, values: dict[str, Any]) -> None:
+        if step != self._step:
+            self._counter, self._step = max(step, self._counter + 1), step
+        self._theirs.log(values | {"step": step}, step=self._counter)
+
+    def _new_rows(self, attempt: Path) -> Iterator[dict[str, Any]]:
+        if not Attempt(attempt).metrics.exists():
+            return
+        with Attempt(attempt).metrics.open("rb") as file:
+            file.seek(self._read[attempt])
+            for line in file:
+                if line.endswith(b"\n"):
+                    self._read[attempt] += len(line)
+                    try:
+                        yield {"step": (row := json.loads(line))["step"]} | row
+                    except (ValueError, KeyError, TypeError):
+                        continue  # the header, or a line that a kill tore
+
+    def send_checkpoint(self) -> None:
+        if (step := max(self._run.saved_steps(), default=0)) <= self._checkpoint:
+            return
+        with held_checkpoint(self._run, step) as files:
+            artifact = self._wandb.Artifact(f"run-{self._theirs.id}", "model", metadata={"step": step})
+            needed = re.compile(r"run\.json|assets/.*|attempts/\d+/(attempt\.json|metrics\.jsonl|sent.*)")
+            for name, file in [*files.items(), *(item for item in records_of(self._run) if needed.fullmatch(item[0]))]:
+                artifact.add_file(str(file), name)
+            if files:
+                self._theirs.log_artifact(artifact)
+                self._checkpoint = step
+            if files and not self._theirs.offline:
+                artifact.wait()  # one at a time, or a slow link would fill the disk with copies that wait
+
+    def finish(self) -> None:
+        self._theirs.finish(exit_code=int(self._run.last_attempt()["state"] not in ("finished", "stopped")))
+        for path in self._read:
+            (path / _SENT).touch()
+
+
+def _end_if_orphaned() -> None:
+    parent = os.getppid()
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    time.sleep(_ORPHAN_SECONDS)
+    os.killpg(0, signal.SIGKILL)  # this group: ourselves and W&B's own service
+
+
+def _follow(folder: str, project: str, name: str | None, checkpoints: bool) -> None:
+    threading.Thread(target=_end_if_orphaned, daemon=True).start()
+    try:
+        follower, over = _Follower(Run(folder), project, name), False
+        while not over:
+            over = is_over(1)
+            follower.send_rows()
+            if checkpoints:
+                follower.send_checkpoint()
+        follower.finish()
+    except Exception as error:  # whatever it is, it mustn't look as if training had failed
+        say(f"Warning: W&B failed ({error}). Training doesn't need it, and the next launch sends what is missing.")
+
+
+if __name__ == "__main__":
+    _follow(*arguments())

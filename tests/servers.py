@@ -1,0 +1,112 @@
+"""Real servers, on loopback or in network namespaces of their own."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from support import missing, wait_until
+
+
+class S3:
+    """moto's server. While `failing` says so of a request, it is answered with an error."""
+
+    def __init__(self):
+        from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import WSGIRequestHandler, make_server
+
+        moto, self.failing, self.requests = DomainDispatcherApplication(create_backend_app), lambda *_: False, []
+
+        def application(request, respond):
+            self.requests.append(asked := (request["REQUEST_METHOD"], request["PATH_INFO"]))
+            if not self.failing(*asked):
+                return moto(request, respond)
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond("501 Not Implemented", [("Content-Length", "0")])  # which the client doesn't retry by itself
+            return []
+
+        quiet = type("Quiet", (WSGIRequestHandler,), {"log": lambda *_: None})
+        self._server = make_server("127.0.0.1", 0, application, threaded=True, request_handler=quiet)
+        self.url = f"http://127.0.0.1:{self._server.port}"
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def close(self):
+        self._server.shutdown()
+
+
+@contextlib.contextmanager
+def namespaces(count):
+    """Commands that enter each of so many new networks. Two are joined by a link, at 10.77.0.1 and 10.77.0.2."""
+    if os.geteuid() or not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
+        pytest.skip("needs root, iproute2 and network namespaces")
+    holders = [subprocess.Popen(["unshare", "--net", "sleep", "600"]) for _ in range(count)]
+    try:
+        wait_until(lambda: all(Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n" for holder in holders))
+        entries = [["nsenter", f"--net=/proc/{holder.pid}/ns/net"] for holder in holders]
+        if count == 2:
+            link = f"ip link add wire type veth peer name wire netns {holders[1].pid}"
+            subprocess.run([*entries[0], *link.split()], check=True)
+        for number, entry in enumerate(entries, 1):
+            # getaddrinfo wants an address besides 127.0.0.1.
+            address = f"10.77.0.{number}/24 dev wire; ip link set wire up" if count == 2 else "127.0.0.2/8 dev lo"
+            subprocess.run([*entry, "sh", "-ec", f"ip link set lo up; ip addr add {address}"], check=True)
+        yield entries
+    finally:
+        for holder in holders:
+            holder.kill()
+            holder.wait()
+
+
+@contextlib.contextmanager
+def slurm():
+    """A cluster of one node. Gives the start of a command that runs there."""
+    if not shutil.which("slurmctld"):
+        missing("needs slurm-wlm and munge")
+    with namespaces(1) as (entry,), tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        host = socket.gethostname().partition(".")[0]
+        settings = {
+            "ClusterName": "test",
+            "SlurmctldHost": f"{host}(127.0.0.1)",
+            "SlurmUser": "root",
+            "AuthInfo": f"socket={folder}/munge.sock",
+            "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
+            "StateSaveLocation": folder,
+            "SlurmdSpoolDir": folder,
+            "SlurmctldPidFile": f"{folder}/controller.pid",
+            "SlurmdPidFile": f"{folder}/node.pid",
+            "ProctrackType": "proctrack/linuxproc",
+            "TaskPlugin": "task/none",
+            "MpiDefault": "none",
+            "ReturnToService": 2,
+            "SlurmdParameters": "config_overrides",
+            "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
+            "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
+            "PartitionName": "main Nodes=ALL Default=YES State=UP",
+        }
+        Path(folder, "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
+        inside = [*entry, "env", f"SLURM_CONF={folder}/slurm.conf"]
+        log = stack.enter_context(Path("daemons.log").open("w"))
+
+        def start(*command):
+            daemon = stack.enter_context(subprocess.Popen([*inside, *command], stdout=log, stderr=log))
+            stack.callback(daemon.terminate)
+
+        def ask(*command):
+            return subprocess.run([*inside, *command], capture_output=True, text=True).stdout
+
+        subprocess.run(["mungekey", "--create", f"--keyfile={folder}/key"], check=True)
+        files = {"key-file": "key", "socket": "munge.sock", "pid-file": "munge.pid", "seed-file": "seed"}
+        start("munged", "--foreground", "--force", *(f"--{flag}={folder}/{name}" for flag, name in files.items()))
+        wait_until(Path(folder, "munge.sock").exists)
+        start("slurmctld", "-D", "-c")
+        start("slurmd", "-D")
+        wait_until(lambda: "idle" in ask("sinfo", "--noheader"))
+        try:
+            yield inside, ask
+        finally:
+            ask("scancel", "--full", "--signal=KILL", "--partition=main")

@@ -1,0 +1,110 @@
+import random
+import shutil
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+from corpora import write_images
+from servers import S3
+from support import assert_same_run, cli, flip_byte, refused, show, snapshot, toy
+
+from paceline.core import storage
+from paceline.core.machine import cache_folder
+from paceline.data.remote import as_path
+
+TRAIN = ["train", toy("Noisy"), "--save-every", 2, "--keep", 2, "--out"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    yield (server := S3())
+    server.close()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    monkeypatch.setattr(storage, "_PAUSES", (0, 0))
+    server.failing = lambda *_: False
+    store().mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"
+
+
+def store():
+    return fsspec.filesystem("s3", use_listings_cache=False)
+
+
+def test_a_run_resumes_from_its_mirror_once_its_folder_is_gone(bucket):
+    cli(*TRAIN, "unbroken")
+    cli(*TRAIN, "run", "--stop-at", 7, "--mirror", url := f"{bucket}/runs/a b")
+    assert not any(b"dummy-secret" in content for _, content in snapshot("run").values())
+    shutil.rmtree("run")
+    assert show(url)["step"] == 7
+    cli("resume", url, "--out", "elsewhere")
+    assert_same_run("elsewhere", "unbroken")
+    assert [name[-2:] for name in store().ls(f"{url}/checkpoints")] == ["10", "12"]
+    cli("export", url, "exported")
+    assert (
+        cli("eval", url, "--checkpoint", 10, "--json").json()
+        == cli("eval", "unbroken", "--checkpoint=10", "--json").json()
+    )
+    assert "holds another run" in refused(*TRAIN, "unbroken", "--mirror", url)
+
+
+def test_the_same_command_on_a_fresh_machine_goes_on_past_a_damaged_upload(bucket):
+    cli(*TRAIN, "unbroken")
+    cli(*TRAIN, "run", "--stop-at", 8, "--mirror", url := f"{bucket}/run")
+    flip_byte(shard := Path("run/checkpoints/step-00000008/model-00000.safetensors"))
+    store().put_file(str(shard), f"{bucket}/{shard}")
+    shutil.rmtree("run")
+    assert "from step 6" in cli(*TRAIN, "run", "--mirror", url, "--stop-at", 8).err
+    assert cli("eval", url, "--json").json()["step"] == 8
+
+
+def test_a_store_that_fails_in_mid_upload_keeps_its_last_checkpoint_and_training_ends(bucket, server):
+    cli(*TRAIN, url := f"{bucket}/run", "--stop-at", 4)
+    server.failing = lambda method, path: method == "PUT" and "optimizer" in path
+    assert "its mirror is behind" in cli(*TRAIN, url, status=1).err
+    assert sorted(name.split("/")[-2] for name in store().glob(f"{url}/**/manifest.json"))[-1] == "step-00000004"
+    server.failing = lambda *_: False
+    assert "is finished" in cli(*TRAIN, url).err
+    assert cli("resume", url, "--out", "copy", "--json").json()["checkpoints"] == [12]
+
+
+def test_a_place_that_isnt_ours_is_refused(bucket):
+    store().pipe_file(f"{bucket}/photos/a.jpg", b"x")
+    assert "holds files such as a.jpg" in refused(*TRAIN, "run", "--mirror", f"{bucket}/photos")
+    assert "no run at" in refused("resume", f"{bucket}/nothing")
+    assert "can't hold a password" in refused(*TRAIN, "run", "--mirror", "ftp://me:secret@127.0.0.1/run")
+
+
+def test_raw_data_at_a_url_trains_as_it_does_here(recipe, bucket):
+    flags, place = recipe[0], recipe[0].index("--data") + 1
+    store().put(str(flags[place]), url := f"{bucket}/{Path(flags[place]).name}", recursive=True)
+    cli("train", *flags, "--steps", 2, "--out", "here")
+    cli("train", *flags, "--steps", 2, "--out", "there", "--data", url)
+    assert_same_run("there", "here")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("text", "gpt"), ("images", "mae")])
+def test_prepared_data_is_read_in_place_by_workers(kind, name, text, bucket):
+    cli("prepare", kind, *([text] if kind == "text" else [write_images(), "--image-size", 20]), "--out", "prepared")
+    store().put("prepared", f"{bucket}/prepared", recursive=True)
+    for out, data in (("here", "prepared"), ("there", f"{bucket}/prepared")):
+        cli("train", name, "--preset", "tiny", "--steps", 3, "--out", out, "--data", data, "--workers", 1)
+    assert_same_run("there", "here")
+    assert not Path("there/data").exists()
+
+
+def test_reads_fetch_only_their_blocks_keep_the_cache_bounded_and_outlast_failures(bucket, server, monkeypatch):
+    monkeypatch.setenv("PACELINE_CACHE_GB", "0.004")
+    store().pipe_file(f"{bucket}/large", content := random.Random(0).randbytes(9 * 2**20))
+    file = as_path(f"{bucket}/large")
+    assert file.stat().st_size == len(content)
+    server.requests.clear()
+    assert file.read(2**20 - 5, 10) + file.read(2**20, 3) == content[2**20 - 5 : 2**20 + 5] + content[2**20 : 2**20 + 3]
+    assert len(server.requests) == 2
+    server.failing = lambda *_: len(server.requests) % 3 == 0
+    assert file.open("rb").read() == content
+    assert sum(block.stat().st_size for block in (cache_folder() / "data").iterdir()) <= 4e6
