@@ -1,8 +1,7 @@
 import os
-import random
 
 import pytest
-from corpora import write_images, write_parallel, write_sign_llava
+from corpora import tiny_recipe, write_text
 from hypothesis import settings
 from support import missing, shared
 
@@ -35,32 +34,12 @@ def warm_ranks(monkeypatch):
 
 @pytest.fixture
 def text(tmp_path):
-    """A small text file with something to learn in it."""
-    choose = random.Random(0).choice
-    lines = [
-        f"{choose(['The', 'A', 'My'])} {choose(['cat', 'dog', 'quick fox'])} {choose(['sees', 'likes'])} {number}."
-        for number in range(700)
-    ]
-    path = tmp_path / "text.txt"
-    path.write_text("\n".join(lines) + "\n")
-    return path
+    return write_text(tmp_path / "text.txt")
 
 
 @pytest.fixture(params=BUILT_IN)
-def recipe(request, text):
-    """A recipe's name and flags; flags that add noise of its own; and an uneven micro-batch."""
-    flags, noise, micro_batch = {
-        "gpt": lambda: (["--data", text], ["--dropout", 0.1], 5),
-        "translate": lambda: (["--data", write_parallel(), "--source=en", "--target=de"], ["--dropout", 0.1], 80),
-        "sign": lambda: (
-            ["--data", write_sign_llava(), "--task-weights", 2, 1, 1, 1, "--jitter=0.2", "--noise=0.1"],
-            [],
-            3,
-        ),
-        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
-        "mae": lambda: (["--data", write_images()], [], 5),
-    }[request.param]()
-    return [request.param, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch
+def recipe(request):
+    return tiny_recipe(request.param)
 
 
 @pytest.fixture

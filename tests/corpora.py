@@ -76,3 +76,27 @@ def write_images(folder="images", each=20, size=(28, 24)):
             pixels[..., channel] += 150
             Image.fromarray(pixels).save(Path(folder, name, f"{number:03d}.png"))
     return folder
+
+
+def write_text(path=Path("text.txt")):
+    """A small text file with something to learn in it."""
+    choose = random.Random(0).choice
+    lines = [
+        f"{choose(['The', 'A', 'My'])} {choose(['cat', 'dog', 'quick fox'])} {choose(['sees', 'likes'])} {number}."
+        for number in range(700)
+    ]
+    path.write_text("\n".join(lines) + "\n")
+    return path
+
+
+def tiny_recipe(name):
+    """A built-in recipe's name and flags; flags that add noise of its own; and an uneven micro-batch."""
+    tasks = ["--task-weights", 2, 1, 1, 1, "--jitter=0.2", "--noise=0.1"]
+    flags, noise, micro_batch = {
+        "gpt": lambda: (["--data", write_text()], ["--dropout", 0.1], 5),
+        "translate": lambda: (["--data", write_parallel(), "--source=en", "--target=de"], ["--dropout", 0.1], 80),
+        "sign": lambda: (["--data", write_sign_llava(), *tasks], [], 3),
+        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
+        "mae": lambda: (["--data", write_images()], [], 5),
+    }[name]()
+    return [name, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch

@@ -1,9 +1,11 @@
 """Small recipes, written as a user would write them."""
 
+import ctypes
 import os
 import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -205,5 +207,24 @@ class Gated(Noisy):
     """Slow until the file `go` exists, so that a test can interrupt it however busy the machine is."""
 
     def loss(self, model, batch):
-        time.sleep(0 if os.path.exists("go") else 0.5)  # noqa: PTH110
+        time.sleep(0 if Path("go").exists() else 0.5)
         return super().loss(model, batch)
+
+
+class Mounted(Stacked):
+    """While the file `fault` exists, rank 1 finds the checkpoints read-only."""
+
+    def model(self):
+        if Path("fault").exists() and dist.get_rank() == 1:
+            libc, folder = ctypes.CDLL(None), bytes(self.assets.with_name("checkpoints"))
+            assert not libc.unshare(0x20000)  # mounts of its own, for this thread and those that it starts
+            assert not libc.mount(None, b"/", None, 0x44000, None)  # which the machine doesn't see
+            assert not libc.mount(folder, folder, None, 0x1000, None)
+            assert not libc.mount(None, folder, None, 0x1021, None)  # read-only
+        return super().model()
+
+
+class Poisoned(Stacked):
+    def loss(self, model, batch):
+        is_bad = model.training and Path("fault").exists() and (batch[0] == regression("train")[0][17]).all(1).any()
+        return super().loss(model, batch) * (torch.inf if is_bad else 1)

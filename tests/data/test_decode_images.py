@@ -4,8 +4,8 @@ import io
 
 import numpy as np
 import pytest
-from conftest import shared
 from PIL import Image, ImageCms, ImageOps
+from support import shared
 
 from paceline.data.images.decode import Unreadable, decode
 

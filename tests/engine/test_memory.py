@@ -4,13 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
-from support import assert_same_run, cli, refused, show, toy
+from support import assert_same_run, cli, peak_tensor_bytes, refused, show, toy
 from toys import Wide
 
 import paceline
 from paceline.engine import sizing
-from paceline.engine.checkpoint.saver import Saver
 from paceline.engine.trial import Trial
 
 
@@ -63,19 +61,11 @@ def test_auto_takes_a_clearly_faster_piece_unless_that_changes_the_loss(monkeypa
     assert cli("train", toy(name), "--out", "run", *flags).json()["choices"]["micro_batch"]["value"] == expected
 
 
-def measured_peak(*train):
-    """The most that torch's allocator held at once, by its own events."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profiler:
-        cli(*train, "--out", "run", "--stop-at", 3, "--workers", 0)
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return int(torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max())
-
-
-def test_plan_is_within_a_tenth_of_the_measured_peak(recipe, monkeypatch):
-    monkeypatch.setattr(Saver, "_buffer", lambda _, name, like: torch.from_numpy(like.numpy(force=True).copy()))
+def test_plan_is_within_a_tenth_of_the_measured_peak(recipe):
     flags = [*recipe[0], "--precision", "fp32"]
     plan = cli("plan", *flags, "--json").json()
-    assert plan["bytes"]["total"] == pytest.approx(measured_peak("train", *flags), rel=0.1)
+    peak = peak_tensor_bytes(lambda: cli("train", *flags, "--out", "run", "--stop-at", 3, "--workers", 0))
+    assert plan["bytes"]["total"] == pytest.approx(peak, rel=0.1)
     assert plan["bytes"]["gradients"] == 4 * show("run")["parameters"]
     stored = sum(file.stat().st_size for file in Path("run").glob("checkpoints/*/*.safetensors"))
     assert plan["checkpoint_bytes"] == pytest.approx(stored, rel=0.2)  # the headers of tiny tensors

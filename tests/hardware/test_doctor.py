@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import shared
-from support import cli, refused
+from support import cli, refused, shared
 
 from paceline.hardware import build, gpus, host
 

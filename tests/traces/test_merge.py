@@ -12,9 +12,8 @@ from pathlib import Path
 
 import kineto
 import pytest
-from conftest import shared
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
-from support import assert_same_run, background, cli, reached, refused, toy, wait_until
+from support import assert_same_run, background, cli, reached, refused, shared, toy, wait_until
 
 
 def slices(content=None):

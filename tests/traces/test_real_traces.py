@@ -4,8 +4,7 @@ import csv
 import re
 
 import pytest
-from conftest import shared
-from support import cli
+from support import cli, shared
 
 
 def diagnosed(name, *flags):

@@ -6,7 +6,7 @@ import shlex
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from paceline.core.values import plain, updated
 from paceline.diagnose.alarm import Alarm
 from paceline.diagnose.hangs import PROMPT
 from paceline.diagnose.run import say_verdict
-from paceline.engine import opening
+from paceline.engine import failures, opening
 from paceline.engine.blocks import recompute
 from paceline.engine.checkpoint.saver import Saver, tidy
 from paceline.engine.checkpoint.state import restore
@@ -60,7 +60,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) ->
     share_cores(place)
     run, defaults, group = Run(request.out), defaults_of(recipe), Group(place)
     _require_one_job(request, group)
-    with ExitStack() as stack:
+    with failures.explained(), ExitStack() as stack:
         group.first(lambda: stack.enter_context(run.locked()))
         if (opened := group.first(lambda: opening.open_run(request, defaults, run))) is None:
             return
@@ -81,7 +81,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) ->
         attempt = group.first(lambda: _begin(run, opened, execution, choices, objective, place))
         if place.rank == 0:
             stack.enter_context(uploading(run, execution, opened.start))
-        with _recording_failure(attempt):
+        with failures.recorded_in(attempt):
             early = _train(run, attempt, learner, splits, opened.start, execution, choices, stop, spans)
         group.first(lambda: _end(run, attempt, early))  # every rank has closed its recording once this returns
         if place.rank == 0:
@@ -242,14 +242,3 @@ def _end(run: Run, attempt: Attempt, early: bool) -> None:
     attempt.update(state="finished" if step == length else "stopped", ended=time.time())
     if step < length:
         say(f"Saved and stopped at step {step} of {length}. To go on: paceline resume {shlex.quote(str(run))}")
-
-
-@contextmanager
-def _recording_failure(attempt: Attempt) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        with suppress(OSError, UserError):  # the disk may be why we are here
-            if attempt.record()["state"] == "running":  # the first rank to fail knows the cause
-                attempt.update(state="failed", error=str(error) or type(error).__name__, ended=time.time())
-        raise

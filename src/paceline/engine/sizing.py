@@ -1,6 +1,5 @@
 """What `--micro-batch auto` means: each rank's share of the batch, in even pieces if that doesn't fit or is slower."""
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -29,7 +28,7 @@ def that_fits(parallel: Parallel, fetcher: Fetcher, size: int) -> tuple[int, str
     fewest = 2 if _has_batch_norm(objective) else 1
     if len(whole.indices) <= fewest:
         return None
-    copies = (MicroBatch(*(np.repeat(part[:1], count) for part in whole)) for count in (fewest, fewest + 1))
+    copies = (MicroBatch(whole.indices[:1].repeat(n), whole.keys[:1].repeat(n)) for n in (fewest, fewest + 1))
     less, more = (saved_bytes(objective, fetcher.fetch(micro)) for micro in copies)
     parallel.rest()
     needed = (more - less) * len(whole.indices) * _HEADROOM

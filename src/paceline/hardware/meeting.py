@@ -7,14 +7,16 @@ import sys
 import time
 import uuid
 from datetime import timedelta
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 
 from paceline.core.errors import RunError
 from paceline.launch.ranks import LOOPBACK, Place
 
+dist: Any = torch.distributed  # which exports its stores in a way that type checkers don't follow
 _PATIENCE = timedelta(minutes=30)  # a thousand ranks may be importing torch from one file system
 
 
@@ -29,7 +31,7 @@ def join(place: Place) -> None:
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
-def _store(place: Place) -> dist.Store:
+def _store(place: Place) -> Any:
     address = urlsplit(place.rendezvous)
     if place.world == 1:
         return dist.HashStore()
@@ -45,7 +47,7 @@ def _store(place: Place) -> dist.Store:
     return dist.PrefixStore(_fresh_prefix(store, place), store) if place.rendezvous == "env://" else store
 
 
-def _fresh_prefix(store: dist.Store, place: Place) -> str:
+def _fresh_prefix(store: Any, place: Place) -> str:
     """A name that these very processes agree on.
 
     torchrun keeps its store across a restart, so a new rank may read a dead one's address there and fail. Its count

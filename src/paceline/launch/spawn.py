@@ -5,6 +5,7 @@ torchrun is not used here because its store listens on every interface, it kills
 through a file, talk over loopback, and end when the launcher does.
 """
 
+import errno
 import multiprocessing
 import os
 import pickle
@@ -27,6 +28,8 @@ from paceline.launch.signals import ProfileRequest, StopRequest, end_with_launch
 
 T = TypeVar("T")
 
+_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
+_TURN_SECONDS, _STOPPED_SECONDS = 0.2, 60
 _GRACE_SECONDS = 2  # for rank 0, which holds the run, to finish its records after a failure
 
 
@@ -66,11 +69,18 @@ def run_ranks(job: Callable[[Place], T], procs: int, imports: Sequence[str] = ()
 
 
 def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopRequest) -> Any:
-    results = {}
+    results: dict[int, Any] = {}
+    stopped = [0] * len(ranks)  # counted in our own turns, since a Ctrl-Z stops us too
     while reports:
         # A forked loader worker holds a dead rank's pipes open, so the ranks are polled as well.
-        wait(list(reports), timeout=0.2)
+        wait(list(reports), timeout=_TURN_SECONDS)
         failures: list[tuple[float, BaseException]] = []
+        stopped = [(turns + 1) * _is_stopped(rank) for rank, turns in zip(ranks, stopped, strict=True)]
+        if max(stopped) * _TURN_SECONDS > _STOPPED_SECONDS:
+            raise RunError(
+                f"Rank {stopped.index(max(stopped))} has been stopped by a signal for {_STOPPED_SECONDS} s."
+                " The same command goes on from the newest checkpoint."
+            )
         for pipe, rank in list(reports.items()):
             alive = ranks[rank].is_alive()
             if alive and not pipe.poll():
@@ -94,6 +104,12 @@ def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopR
     return results[0]
 
 
+def _is_stopped(process: BaseProcess) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    return False
+
+
 def _death(rank: int, code: int, stop: StopRequest) -> BaseException:
     if stop.requested and code in (-signal.SIGTERM, -signal.SIGINT):
         return KeyboardInterrupt()  # it was still starting
@@ -113,6 +129,10 @@ def _be_rank(job: bytes, place: Place, environment: dict[str, str], report: Conn
         return
     except (UserError, RunError, KeyboardInterrupt) as error:
         failure = UserError(*error.args) if isinstance(error, UserError) else error
+    except OSError as error:  # which the launcher puts into words if it can
+        failure = (
+            error if error.errno in _OF_THE_DISK else RunError(f"Rank {place.rank} failed.\n{traceback.format_exc()}")
+        )
     except Exception:
         failure = RunError(f"Rank {place.rank} failed.\n{traceback.format_exc().rstrip()}")
     with suppress(OSError):

@@ -4,7 +4,6 @@ A checkpoint's manifest goes up last and comes off first, so a checkpoint there 
 An old one is removed only once a newer one has arrived.
 """
 
-import functools
 import json
 import os
 import re
@@ -74,10 +73,11 @@ class Mirror:
         path = f"{self._root}/{name}"
         if "s3" not in self._store.protocol:  # which has no folders, and would make a bucket of a misspelt name
             retried(self.url, lambda: self._store.makedirs(path.rpartition("/")[0], exist_ok=True))
-        is_file = isinstance(content, Path)
-        put = (self._store.put_file, str(content), path) if is_file else (self._store.pipe_file, path, content)
         try:
-            retried(self.url, functools.partial(*put))
+            if isinstance(content, Path):
+                retried(self.url, lambda: self._store.put_file(str(content), path))
+            else:
+                retried(self.url, lambda: self._store.pipe_file(path, content))
         except FileNotFoundError as error:
             raise UserError(f"{self.url} can't be written: {error}. Check its name, or create the bucket.") from None
 

@@ -35,6 +35,7 @@ class Layout(NamedTuple):
 def per_device(sizes: Sizes, peaks: Peaks, layout: Layout) -> dict[str, int]:
     """The parts add up to the peak: `activations` is all that a step then holds beyond the other four."""
     model, strategy = sizes.model, layout.strategy if layout.world > 1 or layout.offload else "ddp"
+    parts: tuple[float, ...]
     if strategy == "ddp":
         # On one rank, a step's only pass frees its activations as its gradients appear.
         alone = layout.world == 1 and not layout.accumulates

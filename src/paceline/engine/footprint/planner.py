@@ -14,7 +14,6 @@ from paceline.core.config import Execution
 from paceline.core.recipe import Recipe
 from paceline.core.request import Request, execution_for, new_config, preset_values
 from paceline.core.run import Run
-from paceline.core.shapes import shapes_only
 from paceline.core.source import defaults_of
 from paceline.engine import opening
 from paceline.engine.batches import leaves
@@ -27,6 +26,7 @@ from paceline.engine.objective import Objective, build_model
 from paceline.engine.parallel.deepspeed_file import read_deepspeed
 from paceline.engine.planning import plan_for
 from paceline.engine.sizing import even_pieces
+from paceline.hardware.shapes import shapes_only
 from paceline.launch.ranks import Place
 
 _USABLE = 0.9  # of a device. The rest goes to the driver, the collectives' library and the allocator's waste.
@@ -34,7 +34,7 @@ _STEPS_LOOKED_AT = 16  # for the largest batch, where they differ
 
 
 class Devices(NamedTuple):
-    count: int
+    total: int
     per_node: int
     memory: int | None  # of each; by default, what this machine has
 
@@ -84,7 +84,7 @@ class _Planner:
     def __init__(self, rehearsal: Rehearsal, batch_of: Callable[[int], Any], devices: Devices, memory: int) -> None:
         self._objective, self._devices, self._memory = rehearsal.objective, devices, memory
         config, weights = self._objective.recipe.config, Weights.of(self._objective)
-        self._share = -(-(config.batch_tokens or config.batch_size) // devices.count)
+        self._share = -(-(config.batch_tokens or config.batch_size) // devices.total)
         state, update = rehearsal.update()
         average = sum(4 * p.numel() for p in self._objective.parameters() if p.requires_grad and config.ema)
         self._sizes = Sizes(weights, list(map(Weights.of, rehearsal.blocks)), state + average, update)
@@ -102,9 +102,9 @@ class _Planner:
         return {
             "bytes": budget,
             "fits": budget["total"] <= _USABLE * self._memory,
-            "devices": self._devices.count,
+            "devices": self._devices.total,
             "device_bytes": self._memory,
-            "host_bytes": (checkpoint + offloaded * execution.offload) // self._devices.count,
+            "host_bytes": (checkpoint + offloaded * execution.offload) // self._devices.total,
             "parameters": sum(p.numel() for p in self._objective.parameters()),
             "trainable": sum(p.numel() for p in self._objective.parameters() if p.requires_grad),
             "precision": self._objective.precision,
@@ -116,10 +116,11 @@ class _Planner:
 
     def _that_fit(self, execution: Execution, largest: int) -> Iterator[dict[str, Any]]:
         """From the least extra work to the most."""
-        several_nodes = self._devices.count > self._devices.per_node
-        sharded = ["zero1", "zero2", *["hsdp"] * several_nodes, "zero3"] if self._devices.count > 1 else []
+        several_nodes = self._devices.total > self._devices.per_node
+        sharded = ["zero1", "zero2", *["hsdp"] * several_nodes, "zero3"] if self._devices.total > 1 else []
         ways: list[Any] = [(strategy, again, False) for again in (False, True) for strategy in ("ddp", *sharded)]
-        for strategy, again, offload in [*ways, ("zero3", True, True)]:
+        ways.append(("zero3", True, True))
+        for strategy, again, offload in ways:
             way = dataclasses.replace(execution, strategy=strategy, recompute=again, offload=offload)
             if size := self._largest_that_fits(way, largest):
                 yield _flags(way, size) | {"total": self._bytes(way, size, self._peaks(size, again))["total"]}
@@ -133,7 +134,7 @@ class _Planner:
         return size if fixed < room else None
 
     def _bytes(self, way: Execution, size: int, peaks: Peaks) -> dict[str, int]:
-        count = self._devices.count
+        count = self._devices.total
         layout = Layout(way.strategy, count, way.shards(count, self._devices.per_node), way.offload, size < self._share)
         return per_device(self._sizes, peaks, layout)
 

@@ -169,7 +169,7 @@ class DeepSpeedLearner(Learner):
             parallel.write(parameter, matrix.parameter)
         return norm if self.config.clip else None
 
-    def by_adamw(self) -> Iterator[tuple[str, Tensor]]:
+    def by_adamw(self) -> Iterator[tuple[str, torch.nn.Parameter]]:
         """The weights that AdamW updates, under their names in a checkpoint."""
         updated = {parameter for group in self.groups if not group["muon"] for parameter in group["params"]}
         return ((f"optimizer/{name}", p) for name, p in self.model.named_parameters() if p in updated)

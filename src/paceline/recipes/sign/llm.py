@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from paceline.core.errors import UserError, require
-from paceline.core.shapes import only_shapes, shapes_only
+from paceline.hardware.shapes import only_shapes, shapes_only
 from paceline.recipes.pretrained import WeightFiles, load_pretrained, transformers
 from paceline.recipes.sign.config import SCRATCH, SignConfig
 

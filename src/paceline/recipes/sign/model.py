@@ -69,5 +69,6 @@ class SignModel(nn.Module):
         used = int(real.sum(1).max())
         settings: dict[str, Any] = {"num_beams": beam, "max_new_tokens": most, "eos_token_id": end, "pad_token_id": end}
         settings |= {"do_sample": False, "repetition_penalty": 1.0}
+        settings["synced_gpus"] = False  # in a sharded model it would wait for ranks that have other work
         answers = self.llm.generate(inputs_embeds=questions[:, -used:], attention_mask=real[:, -used:], **settings)
         return [ids[: ids.index(end)] if end in ids else ids for ids in answers.tolist()]

@@ -1,16 +1,16 @@
-"""Building a model without its weights."""
+"""Building a model on the meta device, where a weight has a shape and takes no memory."""
 
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 
 @contextmanager
 def shapes_only() -> Iterator[None]:
     """Parameters made in here land on the meta device. Buffers, which no file may hold, are computed as usual."""
-    from torch import nn
-
     moved: dict[int, tuple[Any, Any]] = {}
 
     def to_meta(_: nn.Module, name: str, parameter: Any) -> Any:
@@ -29,6 +29,4 @@ def shapes_only() -> Iterator[None]:
 
 def only_shapes() -> bool:
     """Whether we are within `shapes_only`."""
-    from torch import nn
-
     return nn.LayerNorm(1).weight.is_meta

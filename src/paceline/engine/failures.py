@@ -1,0 +1,39 @@
+"""How an attempt fails: with its cause in the run's record, and as one message where the cause is known."""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from paceline.core.errors import RunError, UserError
+from paceline.core.run import Attempt
+
+_GO_ON = "The same command goes on from the newest checkpoint."
+_PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited"
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """torch reports the death of another process as an error of whatever code happens to be running."""
+    try:
+        yield
+    except RuntimeError as error:
+        if died := re.search(r"DataLoader worker \(pid[^)]*\) ([^.\n]*)", str(error)):
+            raise RunError(f"A loader worker {died[1]}. If memory ran out, lower --workers. {_GO_ON}") from None
+        if re.search(_PEER_GONE, str(error)):
+            raise RunError(f"Another rank has gone; its own output says why. {_GO_ON}") from None
+        if "Timed out waiting" in str(error):
+            raise RunError(f"Another rank has stopped answering; `paceline diagnose` says which. {_GO_ON}") from None
+        raise
+
+
+@contextmanager
+def recorded_in(attempt: Attempt) -> Iterator[None]:
+    try:
+        with explained():
+            yield
+    except BaseException as error:
+        with suppress(OSError, UserError):  # the disk may be why we are here
+            if attempt.record()["state"] == "running":  # the first rank to fail knows the cause
+                attempt.update(state="failed", error=str(error) or type(error).__name__, ended=time.time())
+        raise
