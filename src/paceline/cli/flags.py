@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from paceline.core import limits
 from paceline.core.config import flag
 from paceline.core.errors import UserError
 from paceline.core.values import field_types, suggestion
@@ -99,9 +100,10 @@ def read_config_file(path: str) -> dict[str, Any]:
     from paceline.data.text.decode import read_text
 
     try:
-        content = tomllib.loads(read_text(Path(path)))
-    except tomllib.TOMLDecodeError as error:
-        raise UserError(f"{path} is not valid TOML: {error}. Write lines such as: batch-size = 32") from None
+        content = tomllib.loads(read_text(Path(path).expanduser(), limits.CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UserError(f"{path} is not valid TOML: {reason}. Write lines such as: batch-size = 32") from None
     values: dict[str, Any] = {}
     for key, value in content.items():
         for name, item in value.items() if isinstance(value, dict) else [(key, value)]:

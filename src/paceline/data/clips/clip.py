@@ -1,7 +1,10 @@
 """A clip, whichever layout it comes from, and reading its frames."""
 
 import functools
+import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.core import limits
 from paceline.core.errors import UserError, require
 
 Frames = NDArray[np.float32]
@@ -22,22 +26,33 @@ class Stored(NamedTuple):
 
     def shape(self) -> tuple[int, ...] | None:
         """None if it isn't there."""
-        if not self.file.is_file() or (self.key and self.key not in _hdf5(self.file, os.getpid())):
-            return None
-        return self._open().shape
+        with self._reading():
+            if not self.file.is_file() or (self.key and self.key not in _hdf5(self.file, os.getpid())):
+                return None
+            return self._open().shape
 
     def read(self) -> Frames:
         """(frames, width). Any further axes are flattened, and NaN, as for a hand that wasn't seen, is kept."""
-        frames = np.array(self._open(), np.float32)
-        return frames.reshape(len(frames), -1)
+        with self._reading():
+            frames = np.array(self._open(), np.float32)
+            return frames.reshape(len(frames), -1)
 
     def _open(self) -> Any:
-        if self.key:
-            return _hdf5(self.file, os.getpid())[self.key]
+        array = _hdf5(self.file, os.getpid())[self.key] if self.key else np.load(self.file, mmap_mode="r")
+        if not hasattr(array, "dtype") or array.dtype.kind not in "biuf":
+            raise ValueError(f"it holds {getattr(array, 'dtype', 'several arrays')}")
+        limits.check_size(self.file, 4 * math.prod(array.shape or ()), limits.CLIP_BYTES)
+        return array
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            return np.load(self.file, mmap_mode="r")
-        except (ValueError, EOFError) as error:
-            raise UserError(f"{self.file} is not a whole .npy array of numbers ({error}). Save it again.") from None
+            yield
+        except (UserError, PermissionError, MemoryError):
+            raise
+        except Exception as error:  # the parsers of both formats raise all kinds
+            name = f"{self.key} in {self.file}" if self.key else self.file
+            raise UserError(f"{name} is not a whole array of numbers ({error}). Save or copy it again.") from None
 
 
 @dataclass

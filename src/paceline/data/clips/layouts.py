@@ -1,9 +1,8 @@
 """The two layouts of clips on disk: Sign_LLaVA's, and a table of text and .npy files. docs/sign.md shows both."""
 
-import csv
-import io
+import itertools
 import json
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,11 @@ from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.data.clips.clip import Clip, Stored
 from paceline.data.text.decode import read_text
-from paceline.data.text.lines import tsv_rows
+from paceline.data.text.tables import TOP_ROWS, Row, check_header, column_names, fitted, table_rows
 
 _SPLIT_NAMES = {"train": ("train",), "valid": ("dev", "valid", "val", "validation"), "test": ("test",)}
 _TEXT_COLUMNS = ("text", "translation")
+_KEYS = ("translation", "paraphrases", "keywords")
 
 
 def annotation_files(folder: Path) -> dict[str, Path]:
@@ -39,7 +39,9 @@ def _sign_llava(file: Path) -> list[Clip]:
     try:
         for video, entries in _json(file).items():
             order = entries["clip_order"]
-            clips += [Clip(video, name, dict(entries[name])) for name in order if name in entries]
+            if len(set(order)) < len(order) and isinstance(order, list):
+                raise UserError(f"{file}: the clip_order of {video} names a clip twice. Keep one.")
+            clips += [Clip(video, name, _annotation(entries[name])) for name in order if name in entries]
             described = {name for name, entry in entries.items() if isinstance(entry, dict)}
             strays += [f"{video}/{name}" for name in sorted(described ^ set(order))]
     except (AttributeError, KeyError, TypeError, ValueError):
@@ -54,14 +56,22 @@ def _sign_llava(file: Path) -> list[Clip]:
         path for depth in ("", "*/", "*/*/") for path in file.parent.glob(f"{depth}metadata_*.{split}.json")
     ):
         stem, shards = metadata.stem.removeprefix("metadata_"), _json(metadata)
+        if not isinstance(shards, dict) or any("/" in str(shard) for shard in shards.values()):
+            raise UserError(f"{metadata} is not a list of shards. Give each video its shard's number.")
         for clip in clips:
             shard = metadata.with_name(f"{stem}.{shards.get(clip.video)}.h5")
             clip.streams[stem.removesuffix(f".{split}")] = Stored(shard, f"{clip.video}/{clip.name}")
     return clips
 
 
+def _annotation(entry: dict[str, Any]) -> dict[str, Any]:
+    """With the keys that we read in lower case."""
+    ours = {key: key.strip().lower() for key in entry if key.strip().lower() in set(_KEYS) - entry.keys()}
+    return {ours.get(key, key): value for key, value in entry.items()}
+
+
 def _check_types(clip: Clip, file: Path) -> None:
-    for key in ("translation", "paraphrases", "keywords"):
+    for key in _KEYS:
         value = clip.annotation.get(key)
         texts = [value] if key == "translation" else value
         if value is not None and not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
@@ -70,37 +80,54 @@ def _check_types(clip: Clip, file: Path) -> None:
 
 
 def _json(file: Path) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(value := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise UserError(f"{file} has the key {key!r} twice in one object. Keep one.")
+        return value
+
+    text = read_text(file)
     try:
-        return json.loads(read_text(file))
-    except ValueError as error:
-        raise UserError(f"{file} is not valid JSON ({error}). Mend it, or copy it again.") from None
+        value = json.loads(text, object_pairs_hook=unique)
+        if "\\ud" in text or "\\uD" in text:  # JSON can spell half of a surrogate pair, which is no character
+            value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError) as error:
+        reason = "nested too deeply" if isinstance(error, RecursionError) else error
+        raise UserError(f"{file} is not valid JSON ({reason}). Mend it, or copy it again.") from None
+    return value
 
 
-def _rows(file: Path) -> Iterator[tuple[int, list[str]]]:
-    text = read_text(file).lstrip("\n")
-    delimiter = max("\t,;", key=text.partition("\n")[0].count)
-    return tsv_rows(file) if delimiter == "\t" else enumerate(csv.reader(io.StringIO(text), delimiter=delimiter), 1)
+def _is_array(cell: str) -> bool:
+    return cell.strip().lower().endswith(".npy")
+
+
+def _header_place(file: Path, rows: list[Row]) -> int:
+    """Among the rows before the first clip's: the one that names the text, or else the fullest."""
+    top = [column_names(cells) for _, cells in rows[:TOP_ROWS]]
+    top = list(itertools.takewhile(lambda names: not any(map(_is_array, names)), top))
+    if not top:
+        raise UserError(f"{file} has no header row. Start it with the columns' names, such as: text, pose")
+    named = (place for place, names in enumerate(top) if len(names) > 1 and set(names) & set(_TEXT_COLUMNS))
+    return next(named, max(range(len(top)), key=lambda place: sum(map(bool, top[place]))))
 
 
 def _table(file: Path) -> list[Clip]:
-    rows = _rows(file)
-    header = [name.strip().lower() for name in next(rows, (0, []))[1]]
-    column = next((name for name in _TEXT_COLUMNS if name in header), "")
-    records = {}
-    for number, cells in rows:
-        if any(cell.strip() for cell in cells):
-            if len(cells) != len(header):
-                raise UserError(f"{file}, row {number}: {len(cells)} columns, not {len(header)}. Mend that row.")
-            records[number] = dict(zip(header, map(str.strip, cells), strict=True))
-    streams = [name for name in header if any(row[name].lower().endswith(".npy") for row in records.values())]
+    rows = list(table_rows(file))
+    place = _header_place(file, rows)
+    header = column_names(rows[place][1])
+    column = next((name for name in _TEXT_COLUMNS if name in header), None)
+    cells = {row[0]: fitted(file, row, len(header), "Mend that row.") for row in rows[place + 1 :]}
+    records = {number: dict(zip(header, map(str.strip, row), strict=True)) for number, row in cells.items()}
+    streams = [name for at, name in enumerate(header) if any(_is_array(row[at]) for row in cells.values())]
+    check_header(file, rows[place], [*streams, *_TEXT_COLUMNS, *_KEYS, "video", "clip"], is_first=not place)
     clips: dict[tuple[str, str], Clip] = {}
     for number, row in records.items():
         name = row.get("clip") or row.get("id") or f"row-{number}"
-        annotation: dict[str, Any] = {"translation": row.get(column, "")}
+        annotation: dict[str, Any] = {"translation": row[column] if column else ""}
         for key in {"paraphrases", "keywords"} & row.keys():
             annotation[key] = [item.strip() for item in row[key].split("|") if item.strip()]
         stored = {stream: Stored(file.parent / row[stream].replace("\\", "/")) for stream in streams}
         clip = Clip(row.get("video") or name, name, annotation, stored)
         if clips.setdefault((clip.video, name), clip) is not clip:
-            raise UserError(f"{file}, row {number}: the clip {name} is there twice. Give each its own name.")
+            raise UserError(f"{file}, line {number}: the clip {name} is there twice. Give each its own name.")
     return list(clips.values())

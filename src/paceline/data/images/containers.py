@@ -3,24 +3,34 @@
 Each lists its images in a fixed order, and can read one again from the `place` that it gave for it.
 """
 
+import errno
 import functools
 import itertools
 import json
+import lzma
 import re
+import struct
 import tarfile
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
+from paceline.core import limits
 from paceline.core.errors import UserError, require
 from paceline.data.sources import inner_suffix, open_content, visible
 
 SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 SUFFIXES += (".ppm", ".pgm", ".pbm", ".avif", ".jp2", ".heic", ".heif")
 _ROWS_AT_ONCE = 16
+_LONGEST_LABEL, _LONGEST_HEADER = 2**12, 2**24
+_TOO_LARGE = f"it is larger than {limits.IMAGE_BYTES // 2**20} MiB"
+# What the standard library raises for a damaged archive, beside its own errors.
+_MALFORMED = (ValueError, EOFError, IndexError, OverflowError, RecursionError, struct.error, zlib.error, lzma.LZMAError)
 
 
 @dataclass
@@ -46,7 +56,8 @@ class Container:
 
     def entries(self) -> Iterator[Entry]:
         try:
-            yield Entry("", self.path.read_bytes())
+            is_too_large = self.path.stat().st_size > limits.IMAGE_BYTES
+            yield Entry("", b"", fault=_TOO_LARGE) if is_too_large else Entry("", self.path.read_bytes())
         except PermissionError:
             yield Entry("", b"", fault="you have no permission to read it")
         except FileNotFoundError:
@@ -56,6 +67,20 @@ class Container:
         with self.path.open("rb") as file:
             file.seek(place)
             return file.read(size)
+
+    def _opened(self) -> BinaryIO:
+        """The file, for as long as this container lives."""
+        file = self.path.open("rb")
+        weakref.finalize(self, file.close)
+        return file
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        """A hook of tarfile, which reads a long name or an extended header whole, whatever size that claims."""
+        if self.size < 0 or (self.type in b"LKxgX" and self.size > _LONGEST_HEADER):
+            raise tarfile.ReadError("a header has an impossible size")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 class Tar(Container):
@@ -75,39 +100,48 @@ class Tar(Container):
             for archive, member in members:
                 if is_image(member.name) and not member.isfile():
                     images.append(Entry(member.name, b"", fault="it is a link; pack with tar -h --hard-dereference"))
+                elif is_image(member.name) and member.size > limits.IMAGE_BYTES:
+                    images.append(Entry(member.name, b"", fault=_TOO_LARGE))
                 elif is_image(member.name):
-                    images.append(Entry(member.name, archive.extractfile(member).read(), member.offset_data))
+                    images.append(Entry(member.name, self._content(archive, member), member.offset_data))
                 elif member.name.endswith(".cls") and member.isfile():
-                    label = archive.extractfile(member).read().decode(errors="replace").strip()
+                    label = self._content(archive, member, _LONGEST_LABEL).decode("utf-8-sig", "replace").strip()
             for image in images:
                 image.label = label
                 yield image
 
+    def _content(self, archive: Any, member: tarfile.TarInfo, most: int = -1) -> bytes:
+        with _damage_in(self.path, tarfile.TarError):
+            return archive.extractfile(member).read(most)
+
     def _members(self) -> Iterator[tuple[Any, tarfile.TarInfo]]:
-        with open_content(self.path) as (content, raw):
-            try:
-                with tarfile.open(fileobj=content, mode="r:") as archive:
-                    while member := archive.next():
-                        archive.members.clear()  # type: ignore[attr-defined]  # or it would remember them all
-                        if content is raw and member.offset_data + member.size > self.path.stat().st_size:
-                            raise tarfile.ReadError("it ends inside a file")
-                        if not member.isdir() and PurePosixPath(member.name).name:
-                            yield archive, member
-                    # tarfile takes a damaged header, or a cut between two files, for the end.
-                    rest = content.read(tarfile.RECORDSIZE)
-                    if content.tell() < archive.offset + tarfile.BLOCKSIZE or any(rest):
-                        raise tarfile.ReadError("it doesn't end as a tar does")
-            except tarfile.TarError as error:
-                raise _damaged(self.path, error) from None
+        size, unpacked = self.path.stat().st_size, 0
+        with (
+            open_content(self.path) as (content, raw),
+            _damage_in(self.path, tarfile.TarError),
+            tarfile.open(fileobj=content, mode="r:", tarinfo=_Member) as archive,
+        ):
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # or it would remember them all
+                limits.check_expansion(self.path, size, unpacked := unpacked + tarfile.BLOCKSIZE + member.size)
+                if member.size < 0 or (content is raw and archive.offset > size):
+                    raise tarfile.ReadError("it ends inside a file")
+                if not member.isdir() and PurePosixPath(member.name).name:
+                    yield archive, member
+            # tarfile takes a damaged header, or a cut between two files, for the end.
+            rest = content.read(tarfile.RECORDSIZE)
+            if content.tell() < archive.offset + tarfile.BLOCKSIZE or any(rest):
+                raise tarfile.ReadError("it doesn't end as a tar does")
 
 
 class Zip(Container):
     @functools.cached_property
     def _archive(self) -> zipfile.ZipFile:
-        try:
-            return zipfile.ZipFile(self.path)
-        except zipfile.BadZipFile as error:
-            raise _damaged(self.path, error) from None
+        with _damage_in(self.path, zipfile.BadZipFile, NotImplementedError):
+            archive = zipfile.ZipFile(self._opened())
+        unpacked = sum(info.file_size for info in archive.infolist() if is_image(info.filename))
+        limits.check_expansion(self.path, self.path.stat().st_size, unpacked)
+        return archive
 
     def _places(self) -> list[tuple[str, int]]:
         names = (info.filename.replace("\\", "/") for info in self._archive.infolist())
@@ -119,8 +153,11 @@ class Zip(Container):
     def entries(self) -> Iterator[Entry]:
         for name, place in self._places():
             try:
-                yield Entry(name, self.read(place, 0), place)
-            except (zipfile.BadZipFile, zlib.error) as error:
+                is_too_large = self._archive.infolist()[place].file_size > limits.IMAGE_BYTES
+                yield Entry(name, b"", fault=_TOO_LARGE) if is_too_large else Entry(name, self.read(place, 0), place)
+            except (zipfile.BadZipFile, OSError, *_MALFORMED) as error:
+                if _is_the_systems(error):
+                    raise
                 yield Entry(name, b"", fault=f"it is damaged ({error})")
             except RuntimeError:
                 raise UserError(
@@ -128,17 +165,21 @@ class Zip(Container):
                 ) from None
 
     def read(self, place: int, size: int) -> bytes:
-        return self._archive.read(self._archive.infolist()[place])
+        with self._archive.open(info := self._archive.infolist()[place]) as file:
+            return file.read(info.file_size + 1)  # which unpacks no more than was declared
 
 
 class Parquet(Container):
     @functools.cached_property
     def _file(self) -> Any:
         parquet = require("pyarrow.parquet", f"Reading {self.path}")
-        try:
-            return parquet.ParquetFile(self.path, buffer_size=2**20)
-        except ValueError as error:
-            raise _damaged(self.path, error) from None
+        with self._reading():
+            return parquet.ParquetFile(
+                self._opened(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+            )
+
+    def _reading(self) -> AbstractContextManager[None]:
+        return _damage_in(self.path, require("pyarrow", f"Reading {self.path}").ArrowException)
 
     @functools.cached_property
     def _column(self) -> str:
@@ -149,22 +190,32 @@ class Parquet(Container):
         return next((name for name in found if name.lower() in ("image", "img")), found[0])
 
     def count(self, most: int | None) -> int:
-        return self._file.metadata.num_rows
+        return max(self._file.metadata.num_rows, 0)
 
     def entries(self) -> Iterator[Entry]:
-        schema = self._file.schema_arrow
-        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        named = {key: kind["names"] for key, kind in features.items() if isinstance(kind, dict) and "names" in kind}
-        column = next((name for name in ("label", "labels", *named) if name in schema.names), None)
-        names: dict[Any, str] = dict(enumerate(named.get(column, [])))
-        batches = self._file.iter_batches(_ROWS_AT_ONCE, columns=[self._column, *filter(None, [column])])
+        with self._reading():
+            schema, named, place = self._file.schema_arrow, self._class_names(), 0
+            column = next((name for name in ("label", "labels", *named) if name in schema.names), None)
+            names: dict[Any, str] = dict(enumerate(named.get(column or "", [])))
+            columns = [self._column, *filter(None, [column])]
+            for batch in self._file.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+                for row in batch.to_pylist():
+                    label, content = row.get(column), _bytes_of(row[self._column])
+                    label = str(names.get(label, label)) if isinstance(label, int | str) and label != -1 else ""
+                    yield Entry(f"row {place}", content, place, label, None if content else "the row holds no bytes")
+                    place += 1
+            if place != self.count(None):
+                raise ValueError(f"it has {place:,} of its {self.count(None):,} rows")
+
+    def _class_names(self) -> dict[str, list[str]]:
+        """For each column that Hugging Face's metadata has them for."""
         try:
-            for place, row in enumerate(row for batch in batches for row in batch.to_pylist()):
-                label, content = row.get(column), _bytes_of(row[self._column])
-                label = str(names.get(label, label)) if isinstance(label, int | str) and label != -1 else ""
-                yield Entry(f"row {place}", content, place, label, None if content else "the row holds no bytes")
-        except (OSError, ValueError) as error:
-            raise _damaged(self.path, error) from None
+            features = json.loads(self._file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+            return {
+                key: list(kind["names"]) for key, kind in features.items() if isinstance(kind, dict) and "names" in kind
+            }
+        except (KeyError, TypeError, AttributeError):
+            return {}
 
     def read(self, place: int, size: int) -> bytes:
         for group in range(self._file.num_row_groups):
@@ -193,5 +244,16 @@ def _bytes_of(cell: Any) -> bytes:
     return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
 
 
-def _damaged(path: Path, error: Exception) -> UserError:
-    return UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.")
+@contextmanager
+def _damage_in(path: Path, *own_errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (*own_errors, *_MALFORMED, OSError) as error:
+        if _is_the_systems(error):
+            raise
+        raise UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
+
+
+def _is_the_systems(error: Exception) -> bool:
+    """And not the file's fault, as is a decompressor's OSError or a seek to a place that can't be."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.core import limits
 from paceline.core.errors import require
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
 
 Pixels = NDArray[np.uint8]
 
-MOST_PIXELS = 128_000_000  # each takes up to 4 bytes, in every thread
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000", "HEIF")
 _ORIENTATION = 0x0112
 # For each EXIF orientation, what makes it upright. From 5 on, that swaps height and width.
@@ -41,11 +41,11 @@ def decode(content: bytes, shape: tuple[int, int]) -> Pixels:
     library = pillow()
     try:
         with library.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in library.OPEN]) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > limits.IMAGE_PIXELS:
                 raise library.DecompressionBombError
             return _pixels(image, *shape)
     except library.DecompressionBombError:
-        raise Unreadable(f"it has over {MOST_PIXELS // 10**6} million pixels") from None
+        raise Unreadable(f"it has over {limits.IMAGE_PIXELS // 10**6} million pixels") from None
     except library.UnidentifiedImageError:
         raise Unreadable("it isn't in a format that Pillow reads" if content else "it is empty") from None
     except MemoryError:

@@ -27,7 +27,7 @@ from paceline.data.images.options import ImageOptions
 from paceline.data.images.store import COPIES, FILES, INDEX, NAMES, PIXELS, RECORD, SKIPPED, row_bytes, row_check
 from paceline.data.prepared import in_parallel, preparing, write_manifest
 
-_AT_ONCE = 8  # images in one piece of work
+_AT_ONCE, _BYTES_AT_ONCE = 8, 2**24  # in one piece of work
 _SAVE_SECONDS = 20
 _SHARE_OF_FREE_DISK = 0.8  # checkpoints need the rest
 _NAMED = 10
@@ -137,8 +137,17 @@ def _decoded(images: Iterator[Found], shape: tuple[int, int]) -> Iterable[tuple[
         except Unreadable as reason:
             return found, str(reason)
 
-    pieces = iter(lambda: list(itertools.islice(images, _AT_ONCE)), [])
-    return itertools.chain.from_iterable(in_parallel(lambda piece: list(map(attempt, piece)), pieces))
+    return itertools.chain.from_iterable(in_parallel(lambda piece: list(map(attempt, piece)), _pieces(images)))
+
+
+def _pieces(images: Iterator[Found]) -> Iterator[list[Found]]:
+    piece = []
+    for found in images:
+        piece.append(found)
+        if len(piece) == _AT_ONCE or sum(len(each.entry.content) for each in piece) >= _BYTES_AT_ONCE:
+            yield piece
+            piece = []
+    yield piece
 
 
 class _Writer:

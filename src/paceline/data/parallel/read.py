@@ -11,7 +11,8 @@ from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.sources import Missing, inner_suffix
-from paceline.data.text.lines import read_lines, tsv_rows
+from paceline.data.text.lines import read_lines
+from paceline.data.text.tables import TOP_ROWS, Row, check_header, column_names, fitted, tsv_rows
 
 _SPLITS = {
     "train": "train",
@@ -22,6 +23,10 @@ _SPLITS = {
     "dev": "valid",
 }
 _HEADERS = [("source", "target"), ("src", "tgt"), ("src", "trg")]
+_TABLE_FORM = (
+    "Give two tab-separated columns, or a header row that names --source and --target. A cell can hold no tab or"
+    " line break."
+)
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,14 @@ class Bitext:
         return _SPLITS.get(re.split("[^a-z]", self.files[0].name.lower())[0])
 
     def pairs(self) -> Iterator[tuple[str, str]]:
-        rows = self._rows() if len(self.files) == 1 else zip(*map(read_lines, self.files), strict=False)
+        sides = (read_lines(file, quiet=True) for file in self.files)
+        rows = self._rows(quiet=True) if len(self.files) == 1 else zip(*sides, strict=False)
         return ((source.strip(), target.strip()) for source, target in rows)
 
     def count(self) -> int:
         """How many pairs there are. Sides of unequal length are refused, unless the extra lines are blank."""
         if len(self.files) == 1:
-            first_row = next(tsv_rows(self.files[0]), (0, []))[1]
-            if first_row and all(cell.strip().isalpha() for cell in first_row) and not self._header(first_row):
-                say(f"Note: the first row of {self.files[0].name} is read as a pair: {' -> '.join(first_row)}.")
-            return sum(1 for _ in self._rows())
+            return sum(1 for _ in self._rows(quiet=False))
         (first, first_used), (second, second_used) = map(_line_counts, self.files)
         if max(first_used, second_used) > min(first, second):
             raise UserError(
@@ -55,35 +58,42 @@ class Bitext:
             )
         return min(first, second)
 
-    def _rows(self) -> Iterator[tuple[str, str]]:
+    def _rows(self, quiet: bool) -> Iterator[tuple[str, str]]:
         (path,) = self.files
-        rows = tsv_rows(path)
-        if (first := next(rows, None)) is None:
-            return
-        if header := self._header(first[1]):
-            (source, target), width = header, len(first[1])
-        else:
-            (source, target), width, rows = (0, 1), 2, itertools.chain([first], rows)
-        for number, cells in rows:
-            if len(cells) != width:
-                raise UserError(
-                    f"{path}, line {number}: {len(cells)} columns, not {width}. Give two tab-separated columns, or"
-                    " a header row that names --source and --target."
-                )
-            yield cells[source], cells[target]
+        rows = tsv_rows(path, quiet=quiet)
+        top = list(itertools.islice(rows, TOP_ROWS))
+        header, source, target, width = None, 0, 1, 2
+        for place, row in enumerate(top):
+            if languages := self._languages(names := column_names(row[1])):
+                if not quiet:
+                    check_header(path, row, list(languages), is_first=not place)
+                header, (source, target), width, top = row[1], map(names.index, languages), len(names), top[place:]
+                break
+        if top and not header and not quiet:
+            self._check_headless(top)
+        for row in itertools.chain(top, rows):
+            if row[1] != header:  # which comes again where tables were joined
+                cells = fitted(path, row, width, _TABLE_FORM)
+                yield cells[source], cells[target]
 
-    def _header(self, row: list[str]) -> tuple[int, int] | None:
-        """The columns of the source and the target, if a table's first row is a header."""
-        names = [name.strip().lower() for name in row]
-        asked = ((self.options.source or "").lower(), (self.options.target or "").lower())
-        for source, target in (asked, *_HEADERS):
-            if source and target and {source, target} <= set(names):
-                return names.index(source), names.index(target)
-        if set(filter(None, asked)) & set(names) or all(re.fullmatch("[a-z]{2}", name.strip()) for name in row):
+    @property
+    def _asked(self) -> tuple[str, str]:
+        return (self.options.source or "").lower(), (self.options.target or "").lower()
+
+    def _languages(self, names: list[str]) -> tuple[str, str] | None:
+        """The names of the source's column and the target's, if these are a header's."""
+        return next((pair for pair in (self._asked, *_HEADERS) if all(pair) and set(pair) <= set(names)), None)
+
+    def _check_headless(self, top: list[Row]) -> None:
+        """The first row of several cells may be a header all the same, of other languages or spelt otherwise."""
+        cells = next((cells for _, cells in top if sum(map(bool, cells)) > 1), top[0][1])
+        names = column_names(cells)
+        if set(filter(None, self._asked)) & set(names) or all(re.fullmatch("[a-z]{2}", c.strip()) for c in cells):
             raise UserError(
                 f"{self.files[0]} has the columns {', '.join(names)}. Give --source and --target two of them."
             )
-        return None
+        if all(re.fullmatch(r"[^\W\d][\w-]*", name) for name in names):
+            say(f"Note: the first row of {self.files[0].name} is read as a pair: {' -> '.join(cells)}.")
 
 
 def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitext]:

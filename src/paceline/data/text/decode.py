@@ -1,20 +1,25 @@
 """Bytes into text, a bounded block at a time, however the file was saved.
 
 A byte-order mark or a pattern of zero bytes settles UTF-16 and UTF-32. Everything else is UTF-8, in which any
-byte that isn't valid is read as Windows-1252 and counted. CRLF becomes LF. Each block ends at a place that the
-caller chooses and knows its byte offset, so a killed job can seek back to it.
+byte that isn't valid is read as Windows-1252 and counted. CRLF becomes LF, and so does CR in a file that starts
+with no other line ending. Each block ends at a place that the caller chooses and knows its byte offset, so a killed
+job can seek back to it.
 """
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from paceline.core import limits
+from paceline.core.console import say
 from paceline.core.errors import UserError
 
 BLOCK_BYTES = 2**18
 SNIFF_BYTES = 2**16
+_MOST_AT_ONCE = 2**24
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
@@ -30,6 +35,7 @@ _WINDOWS_1252 = {0xDC00 + byte: bytes([byte]).decode("cp1252", "replace") for by
 class Encoding(NamedTuple):
     name: str
     skip: int  # the length of the byte-order mark
+    newline: str = "\n"
 
 
 class Block(NamedTuple):
@@ -40,6 +46,13 @@ class Block(NamedTuple):
 
 def sniff(head: bytes, path: Path) -> Encoding | None:
     """The encoding of a file that starts with `head`, or None if it isn't text."""
+    if (encoding := _characters(head, path)) is None:
+        return None
+    start = head.decode(encoding.name, "ignore")
+    return encoding._replace(newline="\r") if "\r" in start[:-1] and "\n" not in start else encoding
+
+
+def _characters(head: bytes, path: Path) -> Encoding | None:
     for mark, name in _MARKS:
         if head.startswith(mark):
             return Encoding(name, len(mark))
@@ -58,41 +71,59 @@ def sniff(head: bytes, path: Path) -> Encoding | None:
     return Encoding("utf-8", 0)
 
 
-def blocks(stream: BinaryIO, path: Path, encoding: str, offset: int, cut: Callable[[str], int]) -> Iterator[Block]:
+def blocks(
+    stream: BinaryIO, path: Path, encoding: Encoding, cut: Callable[[str], int], offset: int = 0
+) -> Iterator[Block]:
     """Decode from `offset` on. `cut` says how much of the pending text may go; 0 asks for more."""
-    errors = "surrogateescape" if encoding == "utf-8" else "strict"
-    decoder = codecs.getincrementaldecoder(encoding)(errors)
-    stream.seek(offset)
-    pending = ""
+    name, skip, newline = encoding
+    errors = "surrogateescape" if name == "utf-8" else "strict"
+    decoder = codecs.getincrementaldecoder(name)(errors)
+    stream.seek(offset := offset or skip)
+    pending, size = "", path.stat().st_size
     while True:
-        raw = stream.read(max(BLOCK_BYTES, len(pending)))  # doubling keeps a very long line linear
+        raw = stream.read(min(max(BLOCK_BYTES, len(pending)), _MOST_AT_ONCE))  # growing keeps a long line quick
+        limits.check_expansion(path, size, offset)
         try:
             pending += decoder.decode(raw, final=not raw)
         except UnicodeDecodeError:
-            raise UserError(
-                f"{path} starts as {encoding}, but is damaged after byte {offset}. Save it again."
-            ) from None
-        if length := cut(pending) if raw else len(pending):
+            raise UserError(f"{path} starts as {name}, but is damaged after byte {offset}. Save it again.") from None
+        if length := cut(pending.replace(newline, "\n")) if raw else len(pending):
             text, pending = pending[:length], pending[length:]
             repaired = 0
             try:
-                offset += len(text.encode(encoding))
+                offset += len(text.encode(name))
             except UnicodeEncodeError:
-                offset += len(text.encode(encoding, errors))
+                offset += len(text.encode(name, errors))
                 repaired = len(_ESCAPED.findall(text))
                 text = text.translate(_WINDOWS_1252)
-            yield Block(text.replace("\r\n", "\n"), offset, repaired)
+            yield Block(text.replace("\r\n", "\n").replace(newline, "\n"), offset, repaired)
         if not raw:
             return
 
 
-def read_text(path: Path) -> str:
-    """A whole small file, such as a prompt or a config."""
+def text_encoding(head: bytes, path: Path) -> Encoding:
+    if (encoding := sniff(head, path)) is None:
+        raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
+    return encoding
+
+
+def note_repairs(path: Path, count: int) -> None:
+    if count:
+        say(f"Note: bytes in {path.name} that aren't UTF-8, read as Windows-1252: {count:,}.")
+
+
+def read_text(path: Path, most_bytes: int = limits.WHOLE_FILE_BYTES) -> str:
+    """A whole file or pipe, such as a prompt or a config."""
+    content = io.BytesIO()
     try:
+        limits.check_size(path, path.stat().st_size, most_bytes)
         with path.open("rb") as file:
-            encoding = sniff(file.read(SNIFF_BYTES), path)
-            if encoding is None:
-                raise UserError(f"{path} is not a text file. Save it as UTF-8 text.")
-            return "".join(block.text for block in blocks(file, path, *encoding, cut=lambda _: 0))
+            encoding = text_encoding(piece := file.read(SNIFF_BYTES), path)
+            while content.write(piece):
+                limits.check_size(path, content.tell(), most_bytes)
+                piece = file.read(BLOCK_BYTES)
     except (FileNotFoundError, IsADirectoryError):
         raise UserError(f"There is no file {path}. Check its path.") from None
+    whole = list(blocks(content, path, encoding, cut=lambda _: 0))
+    note_repairs(path, sum(block.repaired for block in whole))
+    return "".join(block.text for block in whole)

@@ -6,22 +6,24 @@ where no token can span the cut, so the pieces give the tokens that the whole wo
 
 import json
 import re
-import shutil
+import reprlib
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from paceline.core.errors import UserError, require
+from paceline.core import limits
+from paceline.core.errors import RunError, UserError, require
 from paceline.data.sources import inner_suffix, open_content
 from paceline.data.text.decode import BLOCK_BYTES, SNIFF_BYTES, Block, Encoding, blocks, sniff
 
-LONGEST_LINE = 2**28  # characters in one line of JSONL, or in one JSON file
 LONGEST_WORD = 2**20  # a run of characters with no boundary in it is cut regardless after this many
 
 _CONTEXT = 64
+_EMPTY, _BAD = "empty documents left out", "bad lines left out"
 # Searched for from the end, best first: a single space between words; any white space after a non-space;
 # punctuation after a letter or digit, for minified code and for scripts that use no spaces.
 _BOUNDARIES = [
@@ -70,8 +72,9 @@ class Reader:
     ) -> Iterator[tuple[list[str], Position, dict[str, int]]]:
         head = content.read(SNIFF_BYTES)
         if head.startswith(b"PAR1") and (b"\0" in head or inner_suffix(path) == ".parquet"):
-            for documents, rows in self._parquet(path, content, compressed, at.offset):
-                yield documents, Position(at.file, rows), {}
+            for texts, rows in self._parquet(path, content, compressed, at.offset):
+                documents = [text for text in texts if text]
+                yield documents, Position(at.file, rows), {_EMPTY: len(texts) - len(documents)}
         elif inner_suffix(path) == ".parquet":
             raise UserError(f"{path} is not a Parquet file. If it is a Git LFS pointer, download the real file.")
         elif (encoding := sniff(head, path)) is None:
@@ -80,7 +83,7 @@ class Reader:
         elif inner_suffix(path) in (".jsonl", ".ndjson", ".json"):
             yield from self._json(path, content, head, encoding, at)
         else:
-            for block in blocks(content, path, encoding.name, at.offset or encoding.skip, _between_words):
+            for block in blocks(content, path, encoding, _between_words, at.offset):
                 yield [block.text], Position(at.file, block.end, 0, block.text[-_CONTEXT:]), _repairs(block)
 
     def _json(
@@ -88,42 +91,54 @@ class Reader:
     ) -> Iterator[tuple[list[str], Position, dict[str, int]]]:
         start = head[encoding.skip :].decode(encoding.name, "ignore").lstrip()
         # An array, or an object laid out over many lines, is one JSON value and has to be read whole.
-        whole = start.startswith("[") or (inner_suffix(path) == ".json" and re.match(r"\{\s*\n", start))
+        whole = start.startswith("[") or (inner_suffix(path) == ".json" and bool(re.match(r"\{\s*[\r\n]", start)))
 
         def cut(text: str) -> int:
-            length = 0 if whole else text.rfind("\n") + 1
-            if not length and len(text) > LONGEST_LINE:
+            if len(text) > (most := limits.DOCUMENT_CHARACTERS) and (whole or text.find("\n", 0, most + 1) < 0):
                 raise UserError(
-                    f"{path} holds a JSON value of over {LONGEST_LINE:,} characters. Write one document on"
+                    f"{path} holds a JSON value of over {most:,} characters. Write one document on"
                     " each line, for example with: jq -c '.[]'"
                 )
-            return length
+            return 0 if whole else text.rfind("\n") + 1
 
         number = at.line
-        for block in blocks(content, path, encoding.name, at.offset or encoding.skip, cut):
-            documents, problems = [], _repairs(block)
+        for block in blocks(content, path, encoding, cut, at.offset):
+            documents, problems = [], Counter(_repairs(block))
             for line in [block.text] if whole else block.text.removesuffix("\n").split("\n"):
                 number += 1
-                try:
-                    if line.strip():
-                        value = json.loads(line.lstrip("\ufeff"), strict=False)
-                        rows = value if whole and isinstance(value, list) else [value]
-                        documents += [text for text in map(self._text_of, rows) if text]
-                except (ValueError, RecursionError) as error:
-                    if not self.skip_bad_lines:
-                        reason = f"not valid JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
-                        raise UserError(
-                            f"{path}, line {number + getattr(error, 'lineno', 1) - 1}: {reason}. Mend it, or leave"
-                            " out such lines with: paceline prepare text --skip-bad-lines"
-                        ) from None
-                    problems["bad lines left out"] = problems.get("bad lines left out", 0) + 1
+                for text in self._texts_in(line, path, number, whole):
+                    if isinstance(text, UserError) and not self.skip_bad_lines:
+                        raise text
+                    if text and isinstance(text, str):
+                        documents.append(text)
+                    else:
+                        problems[_BAD if text else _EMPTY] += 1
             yield documents, Position(at.file, block.end, number), problems
+
+    def _texts_in(self, line: str, path: Path, number: int, whole: bool) -> Iterator[str | UserError | None]:
+        """Each document of a line or of a `whole` file, or what is wrong with it."""
+        if not line.strip():
+            return
+        try:
+            value = json.loads(line.lstrip("\ufeff"), strict=False)
+        except (ValueError, RecursionError) as error:
+            reason = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
+            fault = f"{path}, line {number + getattr(error, 'lineno', 1) - 1}: not valid JSON ({reason})"
+            if whole:  # leaving it out would lose the file
+                raise UserError(f"{fault}. Mend it, or write one object on each line.") from None
+            yield _bad_line(fault)
+            return
+        for item, row in enumerate(value if whole and isinstance(value, list) else [value], 1):
+            try:
+                yield self._text_of(row)
+            except ValueError as error:
+                yield _bad_line(f"{path}, {f'item {item}' if whole else f'line {number}'}: {error}")
 
     def _text_of(self, row: Any) -> str | None:
         if isinstance(row, dict):
             row = row[self.field if self.field in row else self._column(list(row))]
         if row is not None and not isinstance(row, str):
-            raise ValueError(f"expected text, or an object with text under {self.field!r}, not {str(row)[:40]}")
+            raise ValueError(f"expected text, or an object with text under {self.field!r}, not {reprlib.repr(row)}")
         # JSON can spell half of a surrogate pair, which is no character.
         return row if row is None or row.isascii() else row.encode("utf-8", "replace").decode()
 
@@ -133,14 +148,17 @@ class Reader:
             return self.field if self.field in names else close[0]
         raise ValueError(f"no field {self.field!r} among {names[:12]}; name the right one with --text-field")
 
-    def _parquet(self, path: Path, content: BinaryIO, compressed: bool, skip: int) -> Iterator[tuple[list[str], int]]:
+    def _parquet(
+        self, path: Path, content: BinaryIO, compressed: bool, skip: int
+    ) -> Iterator[tuple[list[str | None], int]]:
         arrow, parquet = (require(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
         with ExitStack() as stack:
             if compressed:  # Parquet is read from its end, which a compressed stream can't do well
-                content.seek(0)
-                shutil.copyfileobj(content, content := stack.enter_context(tempfile.TemporaryFile()))
+                content = _unpacked(path, content, stack.enter_context(tempfile.TemporaryFile()))
             try:
-                table = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+                table = parquet.ParquetFile(
+                    content, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+                )
                 column, row = self._column(table.schema_arrow.names), 0
                 for index in range(table.num_row_groups):
                     group = table.metadata.row_group(index)
@@ -151,11 +169,30 @@ class Reader:
                     for batch in table.iter_batches(rows, [index], [column], use_threads=False):
                         row += batch.num_rows
                         if row > skip:
-                            yield ([text for text in map(self._text_of, batch.column(0).to_pylist()) if text], row)
-            except (arrow.ArrowException, OSError) as error:
+                            yield list(map(self._text_of, batch.column(0).to_pylist())), row
+            except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
                 raise UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None
             except ValueError as error:
                 raise UserError(f"{path}: {error}.") from None
+
+
+def _bad_line(fault: str) -> UserError:
+    return UserError(f"{fault}. Mend it, or leave out such lines with: paceline prepare text --skip-bad-lines")
+
+
+def _unpacked(path: Path, content: BinaryIO, copy: BinaryIO) -> BinaryIO:
+    content.seek(0)
+    size = path.stat().st_size
+    while piece := content.read(BLOCK_BYTES):
+        limits.check_expansion(path, size, content.tell())
+        try:
+            copy.write(piece)
+            copy.flush()
+        except OSError as error:
+            raise RunError(
+                f"Unpacking {path} into {tempfile.gettempdir()} failed: {error.strerror}. Make room, or set TMPDIR."
+            ) from None
+    return copy
 
 
 def _between_words(text: str) -> int:

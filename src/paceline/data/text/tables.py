@@ -1,0 +1,89 @@
+"""The rows of TSV and CSV files, as scripts and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from paceline.core import limits
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.data.text.lines import read_lines
+
+Row = tuple[int, list[str]]  # the number of its line, and its cells
+
+TOP_ROWS = 20  # a header is among these, perhaps under a title
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+
+
+def table_rows(path: Path) -> Iterator[Row]:
+    """Of a table whose cells are parted by tabs, commas or semicolons: whichever parts the most lines first."""
+    top = list(itertools.islice(filter(str.strip, read_lines(path, quiet=True)), TOP_ROWS))
+    unquoted = [_QUOTED.sub("", line) for line in top]
+    delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in unquoted))
+    return tsv_rows(path) if delimiter == "\t" else _csv_rows(path, delimiter)
+
+
+def tsv_rows(path: Path, *, quiet: bool = False) -> Iterator[Row]:
+    """Those that aren't blank.
+
+    A quotation mark is text, except where a spreadsheet has plainly put it there: around a cell that holds doubled
+    ones, or around any cell if the first row of several cells has them on all.
+    """
+    always = None
+    for number, line in enumerate(read_lines(path, quiet=quiet), 1):
+        if not line.strip():
+            continue
+        cells = line.split("\t")
+        if always is None and len(filled := list(filter(None, cells))) > 1:
+            always = all(map(_QUOTED.fullmatch, filled))
+        if '"' in line:
+            cells = [
+                match[1].replace('""', '"') if match and (always or '""' in match[1]) else cell
+                for cell, match in zip(cells, map(_QUOTED.fullmatch, cells), strict=True)
+            ]
+        yield number, cells
+
+
+def _csv_rows(path: Path, delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.SENTENCE_CHARACTERS))
+    lines = (f"{line}\n" for line in read_lines(path))
+    # Unless it is strict, a quotation mark that is never closed swallows the rows after it.
+    reader, number = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {number}: not valid CSV ({error}). Put a cell that holds a quotation mark or a line break"
+            " in quotation marks, and double those inside it."
+        ) from None
+
+
+def fitted(path: Path, row: Row, width: int, remedy: str) -> list[str]:
+    """A row's `width` cells. Empty ones after them, which spreadsheets leave, are dropped."""
+    number, cells = row
+    if len(cells) == width:
+        return cells
+    if len(cells) < width or any(map(str.strip, cells[width:])):
+        raise UserError(f"{path}, line {number}: {len(cells)} column{'s' * (len(cells) > 1)}, not {width}. {remedy}")
+    return cells[:width]
+
+
+def column_names(cells: list[str]) -> list[str]:
+    names = [cell.strip().lower() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def check_header(path: Path, header: Row, used: list[str], is_first: bool) -> None:
+    """`used` are the columns that will be read."""
+    number, cells = header
+    if twice := [name for name in used if column_names(cells).count(name) > 1]:
+        raise UserError(f"{path}, line {number}: two columns are named {twice[0]!r}. Rename or delete one.")
+    if not is_first:
+        say(f"Note: the header of {path.name} is on line {number}, and what stands above it is left out.")
