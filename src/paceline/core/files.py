@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from paceline.core import limits
 from paceline.core.errors import UserError
 
 
@@ -24,7 +27,8 @@ def sync_folder(folder: Path) -> None:
 def write_atomically(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("wb") as file:
+        draft.unlink(missing_ok=True)  # so that a link of that name isn't followed
+        with draft.open("xb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
@@ -39,14 +43,30 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1) + "\n")
 
 
-def read_record(path: Path, newest_format: int) -> dict[str, Any]:
-    """Read one of our JSON files, each of which carries its format version."""
+def read_record(path: Path, newest_format: int, shape: Any = Any) -> dict[str, Any]:
+    """Read one of our JSON files, each of which carries its format version. It has to fit the type `shape`."""
     try:
-        record = json.loads(path.read_bytes())
+        record = read_json(path)
         check_format(path, record["format"], newest_format)
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{path} is damaged, or is not paceline's. Restore it from a copy.") from None
+        msgspec.convert(record, shape)
+    except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
+        detail = f" ({error})" if isinstance(error, msgspec.ValidationError | json.JSONDecodeError) else ""
+        raise UserError(f"{path} is damaged{detail}, or is not paceline's. Restore it from a copy.") from None
     return record
+
+
+def read_json(path: Path) -> Any:
+    """Raises ValueError for all that isn't JSON, such as a pipe or a device in a file's place."""
+    if path.stat().st_size > limits.WHOLE_FILE_BYTES or not path.is_file():
+        raise ValueError(f"{path} is no file of a sensible size")
+    return _parsed(path.read_bytes())
+
+
+def _parsed(content: bytes) -> Any:
+    try:
+        return json.loads(content)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
 
 
 def check_format(path: Path, found: int, newest: int) -> None:
@@ -56,12 +76,12 @@ def check_format(path: Path, found: int, newest: int) -> None:
 
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The whole records of a log that may be absent, still growing, or torn by a kill."""
-    if not path.exists():
+    if not path.is_file():
         return
     with path.open("rb") as file:
-        for line in file:
+        while line := file.readline(limits.LOG_LINE_BYTES):
             try:
-                record = json.loads(line)
+                record = _parsed(line)
             except ValueError:
                 continue
             if isinstance(record, dict):

@@ -16,6 +16,7 @@ IMAGE_PIXELS = 128_000_000  # each takes up to 4 bytes, in every thread
 IMAGE_BYTES = 2**29
 CLIP_BYTES = 2**32  # one stream of one clip, as 32-bit floats
 PACKET_BYTES = 2**26  # in Perfetto's format, packed or unpacked
+PREVIEW_BYTES = 2**26  # a picture in a report
 RANKS = 2**20
 STEPS = 10**8  # that a run can have done
 EXPANSION, FREE_EXPANSION_BYTES = 1000, 2**30

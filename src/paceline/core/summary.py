@@ -1,10 +1,13 @@
 """What `show` reports, from a run's files alone."""
 
+import json
 from typing import Any
 
 from paceline.core.files import read_json_lines
 from paceline.core.lock import is_locked
 from paceline.core.run import Run
+
+_LARGEST = 1e100  # so that sums and squares of what is read stay finite
 
 
 def summarize(run: Run) -> dict[str, Any]:
@@ -30,9 +33,9 @@ def summarize(run: Run) -> dict[str, Any]:
         "samples": sum(split["samples"] for split in record["data"].values()),
         "checkpoints": saved,
         "attempts": len(run.attempts()),
-        "config": record["config"],
-        "execution": last.get("execution", {}),
-        "choices": last.get("choices", {}),
+        "config": _strict(record["config"]),
+        "execution": _strict(last.get("execution", {})),
+        "choices": _strict(last.get("choices", {})),
     }
 
 
@@ -51,13 +54,26 @@ def history(run: Run) -> tuple[list[float | None], list[dict[str, Any]]]:
         start = attempt.record()["start"]
         losses = losses[:start] + [None] * (start - len(losses))
         validations = [row for row in validations if row["step"] <= start]
+        # Each step has a line, so a later one than this can only be damage.
+        most, last = start + (attempt.metrics.stat().st_size if attempt.metrics.is_file() else 0), start
         for row in read_json_lines(attempt.metrics):
-            step = row.get("step")
-            if not isinstance(step, int):
+            if type(step := row.get("step")) is not int or not 0 <= step <= most:
                 continue
-            if "valid" in row:
-                validations.append({"step": step, **row["valid"]})
-            elif "train" in row:
+            if isinstance(scores := row.get("valid"), dict):
+                scores = {name: plausible(value) for name, value in scores.items() if name != "step"}
+                validations.append({"step": step, "loss": None} | scores)
+            elif isinstance(means := row.get("train"), dict) and step > start:
                 losses += [None] * (step - len(losses))  # where lines were lost
-                losses[step - 1] = row["train"].get("loss")
+                losses[step - 1], last = plausible(means.get("loss")), step
+        del losses[last:]  # in case damage has raised a step's number
     return losses, validations
+
+
+def plausible(value: Any) -> float | None:
+    """A logged value, if it can be computed with."""
+    return value if type(value) in (int, float) and abs(value) < _LARGEST else None
+
+
+def _strict(settings: dict[str, Any]) -> dict[str, Any]:
+    """A setting may be infinite, which standard JSON can hold only as text."""
+    return json.loads(json.dumps(settings), parse_constant=str)

@@ -8,12 +8,12 @@ import numpy as np
 from paceline.core.findings import Finding
 from paceline.diagnose.blame import busiest
 from paceline.diagnose.costs import speedup
+from paceline.diagnose.growth import steady_rise
 from paceline.diagnose.waiting import Accounts, is_collective, is_plain_backward, is_sync
 from paceline.diagnose.wording import duration, headline, named, sentence
 from paceline.readers.recording import Recording
 
 _LEAST_QUEUED, _LEAST_COMMUNICATION, _LEAST_IDLE, _LEAST_SLOWED = 0.15, 0.35, 0.15, 0.10
-_LEAST_GROWTH_MB = 50
 
 
 def oversubscription(recording: Recording) -> Iterator[Finding]:
@@ -135,11 +135,6 @@ def growing_memory(recording: Recording) -> Iterator[Finding]:
 
 def _rise(recording: Recording, values: np.ndarray) -> tuple[float, float, float] | None:
     steps, values = recording.ends[~np.isnan(values)], values[~np.isnan(values)]
-    if len(values) < 5:
+    if not len(steps) or not (levels := steady_rise(steps, values, steps[0], steps[-1])):
         return None
-    floors = np.minimum.accumulate(values[::-1])[::-1]  # what is never given back
-    levels = np.interp(np.linspace(steps[0], steps[-1], 5), steps, floors)
-    rises = np.diff(levels)
-    if rises.sum() < max(_LEAST_GROWTH_MB, 0.1 * levels[0]) or rises.min() < rises.sum() / 8:
-        return None
-    return levels[0], levels[-1], rises.sum() / (steps[-1] - steps[0])
+    return *levels, (levels[1] - levels[0]) / (steps[-1] - steps[0])

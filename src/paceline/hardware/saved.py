@@ -23,7 +23,7 @@ _LINKS = {
     "NODE": "PCIe, between a NUMA node's host bridges",
     "SYS": "PCIe and the link between NUMA nodes",
 }
-_MOST_PAIRS = 8
+_MOST_PAIRS, _LONGEST_LINE = 8, 4096
 _NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 _MEASURED = re.compile(
     rf"(?m)^\s*(\d+)\s+\d+\s+[a-z]\w*\s+(?:[a-z]+\s+)?(?:-?\d+\s+)?{_NUMBER}\s+(\d+\.\d+)\s+(\d+\.\d+)\s+(.*)"
@@ -38,7 +38,9 @@ class Measurement(NamedTuple):
 
 def explain(text: str) -> list[Section]:
     """One text may hold several of them."""
-    text = COLOURS.sub("", text.replace("\r\n", "\n"))
+    # These tools print no such lines, and the patterns below would be slow on them or overflow.
+    lines = (line.rstrip() for line in COLOURS.sub("", text).split("\n") if len(line) <= _LONGEST_LINE)
+    text = "\n".join(line for line in lines if line and not re.search(r"\d{100}|\de\+?\d{3}", line))
     tests = re.split(r"(?m)^(?=#\s*nThread)", text)
     return [*_topology(text), *_peer_to_peer(text), *(section for test in tests for section in _nccl(test))]
 
@@ -121,6 +123,7 @@ def _matrix(text: str, title: str) -> dict[tuple[int, int], float]:
     rows = (
         [re.findall(r"\d+\.\d\d|\d+", line) for line in found[1].strip().splitlines() if line.strip()] if found else []
     )
+    rows = [row for row in rows if row[0].isdecimal()]
     return {(int(row[0]), to): float(cell) for row in rows for to, cell in enumerate(row[1:]) if to != int(row[0])}
 
 

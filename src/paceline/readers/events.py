@@ -2,7 +2,6 @@
 
 from array import array
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.core.files import check_format, read_json_lines
-from paceline.readers.sites import MALFORMED, Site
-from paceline.timing.log import FORMAT
+from paceline.readers.records import NumberedSite, read_log
+from paceline.readers.sites import Site
+
+_LARGEST_GAUGE = 1e30
 
 
 @dataclass
@@ -26,36 +26,26 @@ class Events:
 
 def read_events(path: Path, sites: dict[Site, int]) -> Events | None:
     """`sites` numbers the stacks of all ranks, and is added to. None if the header is lost."""
-    records = read_json_lines(path)
-    header = next(records, {})
-    if isinstance(header.get("format"), int):
-        check_format(path, header["format"], FORMAT)
-    if not header.keys() >= {"rank", "world", "began", "origin", "tick_s", "host", "affinity"}:
+    header, lines = read_log(path)
+    if header is None:
         return None
     numbers: dict[int, int] = defaultdict(lambda: sites.setdefault(Site(), len(sites)))
-    rows, samples, last = array("q"), [array("i") for _ in range(4)], -1
+    rows, samples = array("q"), [array("i") for _ in range(4)]
     spans: dict[str, array[float]] = defaultdict(lambda: array("d"))
     gauges: dict[str, array[float]] = defaultdict(lambda: array("d"))
-    for record in records:
-        with suppress(*MALFORMED):
-            if "stack" in record:
-                numbers[record["stack"]] = sites.setdefault(Site.of(record), len(sites))
-                continue
-            step, row, ticks = record["step"], len(rows) // 5, record.get("ticks", ())
-            times = array(
-                "q", [step, record.get("steps", 1), record["start_us"], record["took_us"], record["blocked_us"]]
-            )
-            stacks, peaks = map(numbers.__getitem__, record.get("stacks", ())), record.get("peaks", [step] * len(ticks))
-            columns = [array("i", column) for column in ([row] * len(ticks), stacks, ticks, peaks)]
-            if step <= last or len(set(map(len, columns))) > 1:
-                continue
-            rows.extend(times)
-            last = step
-            for whole, column in zip(samples, columns, strict=True):
-                whole.extend(column)
-            for name, _, length in record["spans"]:
-                spans[name].fromlist([row, length])
-            for name, value in record.get("gauges", {}).items():
+    for line in lines:
+        if isinstance(line, NumberedSite):
+            numbers[line.number] = sites.setdefault(line.site, len(sites))
+            continue
+        row, count = len(rows) // 5, len(line.ticks)
+        rows.extend([line.step, line.steps, line.start_us, line.took_us, line.blocked_us])
+        columns = [row] * count, map(numbers.__getitem__, line.stacks), line.ticks, line.peaks or [line.step] * count
+        for whole, column in zip(samples, columns, strict=True):
+            whole.extend(column)
+        for name, _, length in line.spans:
+            spans[name].fromlist([row, length])
+        for name, value in line.gauges.items():
+            if value is not None and abs(value) < _LARGEST_GAUGE:
                 gauges[name].fromlist([row, value])
     pairs = ({name: np.array(flat).reshape(-1, 2) for name, flat in kind.items()} for kind in (spans, gauges))
     return Events(header, np.array(rows).reshape(-1, 5), np.array(samples, np.int32).T, *pairs)

@@ -1,14 +1,16 @@
 """Where each rank was when it last gave a sign of life."""
 
-import json
 import os
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
+
+from paceline.core.files import read_json
 from paceline.core.findings import Frame
-from paceline.readers.sites import MALFORMED, Site
+from paceline.readers.sites import MALFORMED, Count, Seconds, Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,13 +20,13 @@ class Pulse:
     rank: int
     host: str
     pid: int
-    time: float
-    step: int
-    stalled_s: float
-    quiet_s: float
-    still_s: float
-    longest_s: float
-    latest_s: float
+    time: Seconds
+    step: Count
+    stalled_s: Seconds
+    quiet_s: Seconds
+    still_s: Seconds
+    longest_s: Seconds
+    latest_s: Seconds
     patient: bool
     usual: bool
     gpu: bool
@@ -41,12 +43,11 @@ def read_pulses(folder: Path, live: bool) -> list[Pulse]:
 def _read(path: Path, live: bool) -> Pulse | None:
     """None if it is damaged, or is being overwritten at this moment."""
     try:
-        record = json.loads(path.read_bytes())
-        known = {name: record[name] for name in Pulse.__annotations__ if name in record}
-        known["traceback"] = tuple(Frame(*frame) for frame in record["traceback"])
-        is_here = live and record["host"] == os.uname().nodename and time.time() - record["time"] > 1
-        stopped = is_here and not record.get("ended") and _is_stopped(record["pid"])
-        return Pulse(**known, rank=int(path.stem.partition("-")[2]), site=Site.of(record["stack"]), stopped=stopped)
+        record = read_json(path)
+        known = {"rank": int(path.stem.partition("-")[2]), "site": Site.of(record["stack"]), "stopped": False}
+        pulse = msgspec.convert(record | known, Pulse)
+        is_here = live and pulse.host == os.uname().nodename and time.time() - pulse.time > 1
+        return replace(pulse, stopped=is_here and not pulse.ended and _is_stopped(pulse.pid))
     except (OSError, *MALFORMED):
         return None
 

@@ -3,19 +3,18 @@
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
+
+import msgspec
 
 from paceline.core.files import read_json_lines
 from paceline.core.findings import Frame
 from paceline.timing.recorder import rank_file
 
-MALFORMED = (
-    KeyError,
-    TypeError,
-    ValueError,
-    IndexError,
-    OverflowError,
-)  # what a damaged line that is still JSON raises
+# What a damaged line that is still JSON raises.
+MALFORMED = (KeyError, TypeError, ValueError, msgspec.ValidationError)
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Seconds = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
 
 
 class Site(NamedTuple):
@@ -29,8 +28,7 @@ class Site(NamedTuple):
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> Self:
-        frames = tuple(Frame(*frame) for frame in record["frames"])
-        return cls(record["phase"], record["task"], record["call"], record["inside"], frames)
+        return msgspec.convert([record[name] for name in cls._fields], cls)
 
     @property
     def code(self) -> str:
@@ -44,5 +42,5 @@ def worker_sites(folder: Path, rank: int, since: float = 0) -> Counter[Site]:
     for record in (*read_json_lines(path.with_suffix(".old")), *read_json_lines(path)):
         with suppress(*MALFORMED):
             for stack in record["stacks"] if record["time"] >= since else ():
-                ticks[Site.of(stack)] += stack["ticks"]
+                ticks[Site.of(stack)] += msgspec.convert(stack["ticks"], Count)
     return ticks

@@ -39,7 +39,7 @@ def chart(title: str, curves: Sequence[Curve | None]) -> Markup | None:
 
 def ticks(low: float, high: float) -> list[float]:
     """About five round numbers, from at most `low` to at least `high`."""
-    rough = (high - low or abs(high) or 1) / 5
+    rough = max((high - low or abs(high) or 1) / 5, 1e-300)
     unit = 10.0 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     first = math.floor(low / gap)

@@ -13,13 +13,13 @@ from paceline.core.errors import UserError
 from paceline.diagnose.traces.collectives import clock_skews
 from paceline.diagnose.traces.device import DEVICE, cut_to
 from paceline.diagnose.traces.summary import Collectives, collectives_of
-from paceline.readers.traces.events import Event, Facts, Kind, Lane
+from paceline.readers.traces.events import Event, Facts, Kind, Lane, is_timed
 from paceline.readers.traces.perfetto import BEGIN, COUNTER, END, INSTANT, protos
 from paceline.readers.traces.sources import Source
 from paceline.readers.traces.trace import Window, damage_notes, ends, read_trace
 
 _EPOCH_US = 1e15  # later times are from the wall clock, and earlier ones from a machine's boot
-_PACKETS_AT_ONCE = 4096
+_PACKETS_AT_ONCE, _LAST_NS = 4096, 2**62
 
 
 @dataclass
@@ -92,6 +92,8 @@ def _surveyed(source: Source, place: int, window: Window | None, ranks: set[int]
 
 
 def _is_shown(event: Event, part: Part) -> bool:
+    if not is_timed(event.start, 0 if event.kind == Kind.COUNTER else event.length):
+        return False
     if part.links is not None and event.kind in DEVICE and event.link:
         return event.link & 0xFFFFFFFF in part.links
     return part.links is None or part.first <= event.start < part.last
@@ -147,20 +149,32 @@ class _Writer:
         if kind == COUNTER:
             written.double_counter_value = event.length
         elif kind != END:
-            written.name = event.name
+            written.name = _encodable(event.name)
             written.categories.append(event.kind.name.lower())
             if event.link:
                 written.flow_ids.append(flows | event.link & 0xFFFFFFFF)
-            details = msgspec.json.decode(event.details) if isinstance(event.details, bytes) else event.details
-            for name, value in details.items() if isinstance(details, dict) else ():
-                written.debug_annotations.add(name=name, string_value=str(value))
+            for name, value in _details(event).items():
+                written.debug_annotations.add(name=_encodable(name), string_value=_encodable(str(value)))
+
+
+def _details(event: Event) -> dict[str, Any]:
+    try:
+        details = msgspec.json.decode(event.details) if isinstance(event.details, bytes) else event.details
+    except (ValueError, RecursionError, msgspec.DecodeError):  # this is the first time that they are parsed
+        return {}
+    return details if isinstance(details, dict) else {}
+
+
+def _encodable(text: str) -> str:
+    """A path that isn't UTF-8 leaves surrogates, which protobuf refuses."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def _nested(events: list[Event], shift: float) -> Iterator[tuple[int, int, int, Event]]:
     """Begins and ends in nanoseconds. An end closes the innermost slice, so what doesn't nest moves down a layer."""
     layers: list[list[tuple[int, Event]]] = [[]]
     for event in sorted(events, key=lambda event: (event.start, -event.length)):
-        start = max(round((event.start + shift) * 1000), 0)
+        start = min(max(round((event.start + shift) * 1000), 0), _LAST_NS)
         if event.kind in (Kind.INSTANT, Kind.COUNTER):
             yield 0, INSTANT if event.kind == Kind.INSTANT else COUNTER, start, event
             continue

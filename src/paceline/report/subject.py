@@ -10,11 +10,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.core import limits
 from paceline.core.config import flag
 from paceline.core.files import read_json_lines
 from paceline.core.lock import is_locked
 from paceline.core.run import Attempt, Run
-from paceline.core.summary import summarize
+from paceline.core.summary import plausible, summarize
 from paceline.diagnose.run import Examined, chosen_attempt, examine
 from paceline.readers.recording import Recording
 
@@ -56,7 +57,7 @@ class Subject:
         summary = summarize(run)
         state = f"{summary['state']} at step {summary['step']:,} of {summary['steps']:,}"
         curves = dict(_trained_curves(summary, run.attempts())) | curves
-        return cls(str(run), state, examined, curves, _previews(run.previews), _settings(summary, record))
+        return cls(str(run), state, examined, curves, _previews(run), _settings(summary, record))
 
 
 def _recorded_curves(recording: Recording, period: int) -> Iterator[tuple[str, Curve]]:
@@ -79,16 +80,21 @@ def _trained_curves(summary: dict[str, Any], attempts: list[Attempt]) -> Iterato
         yield "Validation loss", (steps, losses)
     rates = np.full(summary["step"], np.nan)
     for row in (row for attempt in attempts for row in read_json_lines(attempt.metrics)):
-        if isinstance(row.get("lr"), float) and row.get("step") in range(1, len(rates) + 1):
-            rates[row["step"] - 1] = row["lr"]
+        if type(step := row.get("step")) is int and 0 < step <= len(rates) and "lr" in row:
+            rates[step - 1] = plausible(row["lr"])
     yield "Learning rate", (np.arange(1, len(rates) + 1), rates)
 
 
-def _previews(folder: Path) -> list[Path]:
-    """Of each name, a few from over the run, and always the newest."""
+def _previews(run: Run) -> list[Path]:
+    """Of each name, a few from over the run, and always the newest. A link could bring any file onto the page."""
     named: dict[str, list[Path]] = {}
-    for path in sorted(folder.glob("*-[0-9]*.png")):
-        named.setdefault(path.stem.rpartition("-")[0], []).append(path)
+    for path in sorted(run.previews.glob("*-[0-9]*.png")):
+        if (
+            path.is_file()
+            and path.resolve().is_relative_to(run.path.resolve())
+            and path.stat().st_size <= limits.PREVIEW_BYTES
+        ):
+            named.setdefault(path.stem.rpartition("-")[0], []).append(path)
     return [
         paths[place]
         for paths in named.values()

@@ -246,9 +246,10 @@ def _bytes_of(cell: Any) -> bytes:
 
 @contextmanager
 def _damage_in(path: Path, *own_errors: type[Exception]) -> Iterator[None]:
+    errors: tuple[type[Exception], ...] = (*own_errors, *_MALFORMED, OSError)
     try:
         yield
-    except (*own_errors, *_MALFORMED, OSError) as error:
+    except errors as error:
         if _is_the_systems(error):
             raise
         raise UserError(f"{path} is damaged or cut short ({error}). Download or copy it again.") from None

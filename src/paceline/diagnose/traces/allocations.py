@@ -7,6 +7,7 @@ import numpy as np
 
 from paceline.core.console import short_bytes
 from paceline.core.findings import Finding
+from paceline.diagnose.growth import steady_rise
 from paceline.diagnose.traces.summary import Summary
 from paceline.readers.traces.events import Allocation
 
@@ -45,18 +46,17 @@ def memory_findings(log: Summary) -> Iterator[Finding]:
         )
     # A caching allocator keeps what it has, and stops asking once it has enough.
     timed = [(entry.iteration, entry.live_bytes) for entry in allocations if entry.iteration and entry.iteration > 2]
-    if len({iteration for iteration, _ in timed}) >= 5 and log.facts.is_whole_log:
+    if timed and log.facts.is_whole_log:
         iterations, live = np.array(timed, float).T
-        floors = np.minimum.accumulate(live[::-1])[::-1]
-        rises = np.diff(levels := np.interp(np.linspace(3, max(log.facts.iterations, 4), 5), iterations, floors))
-        if rises.sum() > max(50e6, 0.1 * levels[0]) and rises.min() > rises.sum() / 8:
+        if levels := steady_rise(iterations, live / 1e6, 3, max(log.facts.iterations, 4)):
+            before, after = (short_bytes(1e6 * level) for level in levels)
             yield Finding(
                 kind="memory",
                 ranks=(log.rank,),
                 share=0.0,
                 speedup=1.0,
                 claim="The memory that is allocated on the device keeps growing.",
-                evidence=f"It rose from {short_bytes(levels[0])} to {short_bytes(levels[-1])}, all through the run.",
+                evidence=f"It rose from {before} to {after}, all through the run.",
                 fix="Look for tensors that are kept from step to step, or for shapes that keep changing.",
             )
 

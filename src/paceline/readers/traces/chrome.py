@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from paceline.core import limits
 from paceline.readers.traces.events import Event, Facts, Kind, device_kind
 from paceline.readers.traces.json_arrays import JsonArrays
 from paceline.readers.traces.text import utf8_chunks
@@ -58,12 +59,13 @@ def events(path: Path, facts: Facts) -> Iterator[Event]:
                     yield _span(record)
                 elif facts.drawn:
                     yield from _drawn(record, facts)
-            except (ValueError, TypeError, AttributeError, msgspec.DecodeError):
+            except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, msgspec.DecodeError):
                 facts.damaged += 1
     arrays.seek(b"(?!)")  # to the end, where the base time may be
     if distributed := re.search(rb'"distributedInfo"\s*:\s*\{.*', arrays.outside, re.DOTALL):
-        facts.rank, facts.world = _number(b"rank", distributed[0]), _number(b"world_size", distributed[0]) or 1
-    facts.base_us = (_number(b"baseTimeNanoseconds", arrays.outside) or 0) // 1000
+        facts.rank = _number(b"rank", distributed[0], limits.RANKS)
+        facts.world = _number(b"world_size", distributed[0], limits.RANKS) or 1
+    facts.base_us = (_number(b"baseTimeNanoseconds", arrays.outside, 2**63) or 0) // 1000
 
 
 def _span(record: Record) -> Event:
@@ -97,5 +99,6 @@ def _drawn(record: Record, facts: Facts) -> Iterator[Event]:
         facts.names[lane if record.name == "thread_name" else record.pid] = name
 
 
-def _number(key: bytes, text: bytes) -> int | None:
-    return int(found[1]) if (found := re.search(rb'"%b"\s*:\s*(\d+)' % key, text)) else None
+def _number(key: bytes, text: bytes, most: int) -> int | None:
+    found = re.search(rb'"%b"\s*:\s*(\d{1,20})' % key, text)
+    return int(found[1]) if found and int(found[1]) <= most else None

@@ -8,6 +8,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paceline.core import limits
+from paceline.core.errors import UserError
 from paceline.data.sources import open_content
 
 Lane = tuple[Any, Any]  # a process or a device, and a thread or a stream in it
@@ -35,6 +37,11 @@ class Event(NamedTuple):
     link: int = 0  # shared by a call and the device work that it launched
     details: Any = None  # a dict, or one as JSON
     group: str = ""  # of a collective's ranks
+
+
+def is_timed(start: float, length: float) -> bool:
+    """Whether a clock can have given these."""
+    return 0 <= length < 1e15 and abs(start) < 5e15
 
 
 class Allocation(NamedTuple):
@@ -75,15 +82,16 @@ def device_kind(name: str) -> Kind:
 def chunks(path: Path, facts: Facts, size: int = 2**20) -> Iterator[bytes]:
     """The content, decompressed. A compressed file that is cut or damaged gives all that comes before."""
     with open_content(path) as (content, raw):
-        chunk = bytearray()
+        chunk, packed, unpacked = bytearray(), path.stat().st_size, 0
         try:
             while piece := content.read1(size):  # type: ignore[attr-defined]
+                limits.check_expansion(path, packed, unpacked := unpacked + len(piece))
                 chunk += piece
                 if len(chunk) >= size:
                     yield bytes(chunk)
                     chunk.clear()
-        except Exception:
-            if content is raw:
+        except Exception as error:
+            if content is raw or isinstance(error, UserError):
                 raise
             facts.cut = True
         yield bytes(chunk)

@@ -11,14 +11,14 @@ from pathlib import Path
 from paceline.readers.traces.events import Allocation, Event, Facts, Kind
 from paceline.readers.traces.text import COLOURS, lines
 
-LOGGED = re.compile(r":\d:[\w. ]*:\s*\d+\s*: ?([\d,]+) us: ")
+LOGGED = re.compile(r":\d:[\w. ]*:\s*\d+\s*: ?(\d[\d,]{0,25}) us: ")
 _MESSAGE = re.compile(
     r"(?:(?P<old>\d+)\s*: )?(?:\[(?:pid:\s*(?P<pid>\d+)\s*)?(?P<thread>[^\]]*)\])?\s*(?P<name>_*hip\w+)"
     r"(?: \((?P<arguments>.*)\)|: Returned (?P<status>\w+)(?P<result>.*))"
 )
-_PROGRESS = re.compile(r"\d%\|[^|]*\|\s*(\d+)/\d+|\d%\s+(\d+)/\d+|\b(\d+)it \[")
+_PROGRESS = re.compile(r"\d%\|[^|]*\|\s*(\d{1,15})/\d|\d%\s+(\d{1,15})/\d|\b(\d{1,15})it \[")
 _ALLOCATING = re.compile(r"hip(Malloc(Async|Managed|Host)?|ExtMallocWithFlags|HostMalloc|HostAlloc)$")
-_POINTER, _DURATION = re.compile(r"0x[0-9a-f,]+"), re.compile(r"duration: ([\d,]+) us")
+_POINTER, _DURATION = re.compile(r"0x[0-9a-f,]+"), re.compile(r"duration: (\d[\d,]{0,25}) us")
 
 
 def events(path: Path, facts: Facts) -> Iterator[Event]:
@@ -46,7 +46,7 @@ def events(path: Path, facts: Facts) -> Iterator[Event]:
             if progress and during != iteration and not _ALLOCATING.match(name):
                 continue  # two such lines, which are no pair
             took = _number(stated[1]) if (stated := _DURATION.search(message["result"])) else now - began
-            if _ALLOCATING.match(name) and (size := re.search(r", (\d+(?:,\d+)*)", arguments)):
+            if _ALLOCATING.match(name) and (size := re.search(r", (\d{1,20}(?:,\d{1,3}){0,6})(?!\d)", arguments)):
                 if (
                     (pointer := _POINTER.search(message["result"]))
                     and message["status"] == "hipSuccess"

@@ -47,7 +47,7 @@ class JsonArrays:
             end = max((match.end() for match in seam.finditer(text, max(len(text) - 2**15, 0))), default=0)
             try:
                 batch = decoder.decode(b"[%b]" % text[:end]) if end else None
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 batch = None
             if batch:
                 self._buffer = text[end:]
@@ -77,7 +77,7 @@ class JsonArrays:
                 items += decoder.decode(
                     json.dumps([item], ensure_ascii=False, allow_nan=False).encode(errors="replace")
                 )
-            except (msgspec.DecodeError, ValueError):
+            except (msgspec.DecodeError, ValueError, RecursionError):
                 self._facts.damaged += 1
             at = end
         self._buffer = text[at:].encode(errors="surrogateescape")

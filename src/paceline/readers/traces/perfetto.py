@@ -8,11 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from paceline.core import limits
 from paceline.core.errors import require
 from paceline.readers.traces.events import Event, Facts, Kind, chunks, device_kind
 
 BEGIN, END, INSTANT, COUNTER = 1, 2, 3, 4
-_LONGEST_PACKET = 2**26
+_LONGEST_HEADER = 6
 _HEADER = re.compile(rb"\n([\x80-\xff]{0,4}[\x00-\x7f])")  # field 1, and a length
 _DEVICE, _COPIES = re.compile(r"device_(hip|hsa)$|kernel_dispatch"), re.compile(r"memory_copy")
 _HOST = {"rocm_hip": Kind.CALL, "rocm_hip_api": Kind.CALL, "hip_api": Kind.CALL, "python": Kind.OPERATOR}
@@ -52,26 +53,38 @@ def events(path: Path, facts: Facts) -> Iterator[Event]:
             )
 
 
-def _packets(pieces: Iterable[bytes], facts: Facts) -> Iterator[Any]:
+def _packets(pieces: Iterable[bytes], facts: Facts, is_inner: bool = False) -> Iterator[Any]:
     packet_kind, buffer, was_damaged = protos().TracePacket, b"", False
     for piece in pieces:
         buffer, at = buffer + piece, 0
         while header := _HEADER.search(buffer, at):
             length = sum((byte & 127) << (7 * place) for place, byte in enumerate(header[1]))
-            if header.end() + length > len(buffer) and length < _LONGEST_PACKET and not was_damaged:
+            if header.end() + length > len(buffer) and length < limits.PACKET_BYTES and not was_damaged:
                 break
             try:
                 packet = packet_kind.FromString(buffer[header.end() : header.end() + length])
-                inner = zlib.decompress(packet.compressed_packets) if packet.compressed_packets else None
+                inner = _unpacked(packet.compressed_packets, is_inner) if packet.compressed_packets else None
                 is_sound = not was_damaged or packet.HasField("trusted_packet_sequence_id")
             except Exception:  # protobuf's or zlib's
                 is_sound = False
             facts.damaged += not is_sound and not was_damaged
             at, was_damaged = header.end() + length if is_sound else header.start() + 1, not is_sound
             if is_sound:
-                yield from _packets([inner], facts) if inner else [packet]
+                yield from _packets([inner], facts, is_inner=True) if inner else [packet]
+        if not header and len(buffer) - at > _LONGEST_HEADER:  # no packet starts in all that
+            is_garbage = bool(buffer[at:].strip(b"\0"))
+            facts.damaged += is_garbage and not was_damaged
+            at, was_damaged = len(buffer) - _LONGEST_HEADER, was_damaged or is_garbage
         buffer = buffer[at:]
     facts.cut |= bool(buffer.strip(b"\0"))
+
+
+def _unpacked(packets: bytes, is_inner: bool) -> bytes:
+    decompressor = zlib.decompressobj()
+    content = decompressor.decompress(packets, limits.PACKET_BYTES)
+    if is_inner or not decompressor.eof:
+        raise ValueError("packed twice, too large, or cut")
+    return content
 
 
 class _Sequence:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.core.errors import UserError
-from paceline.readers.traces.events import Facts, Kind
+from paceline.readers.traces.events import Facts, Kind, is_timed
 from paceline.readers.traces.sources import Source
 
 Rows = NDArray[Any]
@@ -17,7 +17,7 @@ Window = tuple[int, int]  # the first step and the last
 
 _ROW = np.dtype([("name", "<u4"), ("start", "<f8"), ("length", "<f4"), ("link", "<u4")])
 _MOST_HOST_BYTES = 20 * 2**20  # of operators, and of Python's functions: they only add detail
-_STEP = re.compile(r"(?:ProfilerStep#|step |steps (\d+) to )(\d+)$")
+_STEP = re.compile(r"(?:ProfilerStep#|step |steps (\d{1,18}) to )(\d{1,18})$")
 
 
 @dataclass
@@ -54,11 +54,11 @@ def read_trace(source: Source) -> Trace:
     tables, ignored, capped = [bytearray() for _ in Kind], Kind.OTHER, Kind.OPERATOR
     first = np.inf
     for kind, name, _, start, length, link, _, group in source.events(facts):
-        if 0 < start < first:
+        if 0 < start < first and is_timed(start, 0):
             first = start
         if kind >= capped and (kind >= ignored or len(tables[kind]) >= _MOST_HOST_BYTES):
             continue
-        if 0 <= length < 1e15 and abs(start) < 1e17:
+        if is_timed(start, length):
             tables[kind] += pack(numbers.setdefault((name, group), len(numbers)), start, length, link & 0xFFFFFFFF)
         else:
             facts.damaged += 1

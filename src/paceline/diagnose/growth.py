@@ -1,0 +1,22 @@
+"""Telling a leak from a cache that fills up once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LEAST_READINGS, _LEAST_MB, _LEAST_SHARE = 5, 50, 0.1
+
+
+def steady_rise(
+    steps: NDArray[Any], megabytes: NDArray[np.float64], first: float, last: float
+) -> tuple[float, float] | None:
+    """The levels at the steps `first` and `last`, if memory that is never given back rises in every quarter between."""
+    if len(np.unique(steps)) < _LEAST_READINGS:
+        return None
+    floors = np.minimum.accumulate(megabytes[::-1])[::-1]
+    levels = np.interp(np.linspace(first, last, 5), steps, floors)
+    rises = np.diff(levels)
+    if rises.sum() < max(_LEAST_MB, _LEAST_SHARE * levels[0]) or rises.min() < rises.sum() / 8:
+        return None
+    return levels[0], levels[-1]
