@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import io
 import os
 import sys
 import time
@@ -45,6 +46,8 @@ _REMEDIES = {
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # the locale may not be UTF-8
+        sys.stdout.reconfigure(errors="replace")
     try:
         return _dispatch(arguments)
     except UserError as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.cli.flags import leading, parse, print_json
 from paceline.core.summary import summarize
+from paceline.diagnose.verdict import printable
 from paceline.engine.remote import local_run
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -25,9 +26,7 @@ def show_command(arguments: list[str]) -> None:
     if given["run"].get("json"):
         print_json(summary)
         return
-    print(outcome(summary))
-    for label, text in _rows(summary):
-        print(f"  {label:13}{text}")
+    print(printable([outcome(summary), *(f"  {label:13}{text}" for label, text in _rows(summary))]))
 
 
 def outcome(summary: dict[str, Any]) -> str:

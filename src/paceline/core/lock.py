@@ -34,6 +34,8 @@ def exclusive(folder: Path) -> Iterator[None]:
 
 
 def is_locked(folder: Path) -> bool:
+    if not (folder / LOCK).is_file():  # opening a pipe of that name would hang
+        return False
     try:
         with (folder / LOCK).open() as file:
             return not _try_lock(file.fileno(), fcntl.LOCK_SH)

@@ -10,6 +10,7 @@ from typing import Any
 from paceline.core.errors import UserError
 from paceline.core.files import read_record, write_json
 from paceline.core.lock import exclusive, foreign_file
+from paceline.core.schemas import RunRecord, Source, TrainedAttempt, WatchedAttempt
 from paceline.core.source import RecipeSource
 
 FORMAT = 1
@@ -42,13 +43,13 @@ class Run:
             raise UserError(f"{self} is the recording of a watched script. Use paceline diagnose or report on it.")
         if not self.exists():
             raise UserError(f"{self} is not a paceline run: it has no run.json. Give the --out of a train command.")
-        return read_record(self.path / "run.json", FORMAT)
+        return read_record(self.path / "run.json", FORMAT, RunRecord)
 
     def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.path / "run.json", {"format": FORMAT, **record})
 
     def source(self) -> RecipeSource:
-        return RecipeSource(**self.record()["recipe"])
+        return RecipeSource(**{k: v for k, v in self.record()["recipe"].items() if k in Source.__annotations__})
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -100,7 +101,8 @@ class Attempt:
         self.traces = path / "traces"
 
     def record(self) -> dict[str, Any]:
-        return read_record(self.file, FORMAT)
+        is_watched = Run(self.path.parents[1]).is_watched()
+        return read_record(self.file, FORMAT, WatchedAttempt if is_watched else TrainedAttempt)
 
     def update(self, **values: Any) -> None:
         write_json(self.file, self.record() | values)

@@ -24,7 +24,7 @@ def transformers() -> Any:
 def load_pretrained(kind: Any, name: str, flag: str, **options: Any) -> Any:
     """`flag` is the one that named the model."""
     try:
-        return kind.from_pretrained(name, **options)
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise UserError(f"Can't load {flag} {name}: {reason} Give such a model's name or folder.") from None
