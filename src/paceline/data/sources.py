@@ -19,7 +19,7 @@ from paceline.core.lock import LOCK
 from paceline.core.storage import is_url
 from paceline.data.remote import as_path
 
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _CLUTTER = ("__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini")
 _ALWAYS_HASHED = 2**26  # below this size, hashing is quicker than wondering about timestamps
 
@@ -116,7 +116,7 @@ def visible(name: str) -> bool:
 def inner_suffix(path: Path) -> str:
     """The suffix under any compression's, in lower case: ".jsonl" for "A.JSONL.gz"."""
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
+    return Path(name.stem).suffix if name.suffix in COMPRESSED else name.suffix
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from paceline.core.errors import UserError
-from paceline.data.sources import each_file
+from paceline.data.sources import COMPRESSED, each_file
 from paceline.readers.traces import chrome, hip_log, perfetto, rocprofv3
 from paceline.readers.traces.events import Event, Facts, chunks
 from paceline.readers.traces.text import encoding_of
@@ -15,8 +15,7 @@ from paceline.readers.traces.text import encoding_of
 Reader = Callable[[Path, Facts], Iterator[Event]]
 
 _LOOKED_AT = 2**20
-_COMPRESSED = (".gz", ".xz", ".zst", ".bz2")
-_RANK = re.compile(r"(?:rank|worker)[-_]?(\d+)", re.IGNORECASE)
+_RANK = re.compile(r"(?:rank|worker)[-_]?(\d{1,6})(?!\d)", re.IGNORECASE)
 _OUTPUT = re.compile(r"_?(results|(kernel|memory_copy|(hip|hsa|marker|rccl)_api)_trace)\..*")  # rocprofv3's suffixes
 
 
@@ -54,7 +53,9 @@ def find_sources(names: Sequence[str]) -> list[Source]:
         )
     # A file beside its compressed copy counts once, and so does what we have merged beside its parts.
     sources = [
-        Source(r, (p,)) for p, r in readers.items() if p.suffix not in _COMPRESSED or p.with_suffix("") not in readers
+        Source(r, (p,))
+        for p, r in readers.items()
+        if p.suffix.lower() not in COMPRESSED or p.with_suffix("") not in readers
     ]
     sources = [source for source in sources if not source.is_merged] or sources
     outputs: dict[Path, list[Source]] = {}
