@@ -45,7 +45,7 @@ def _text(arguments: list[str]) -> None:
     sources, out, flags, options = _parse("text", about, arguments, PreparingText(), TextOptions())
     from paceline.data.text.prepare import prepare_text
 
-    manifest = prepare_text(sources, out, options, skip_bad_lines=flags.skip_bad_lines)
+    manifest = prepare_text(sources, out, options, skip_bad_lines=flags.skip_bad_lines, verify=True)
     train, valid = manifest["train_tokens"], manifest["tokens"] - manifest["train_tokens"]
     counts = {"tokens": train + valid, "train_tokens": train, "valid_tokens": valid, "documents": manifest["documents"]}
     _report(flags, manifest, counts, f"{train:,} training and {valid:,} validation tokens")
@@ -56,7 +56,7 @@ def _parallel(arguments: list[str]) -> None:
     sources, out, flags, options = _parse("parallel", about, arguments, Preparing(), ParallelOptions())
     from paceline.data.parallel.prepare import prepare_parallel
 
-    manifest = prepare_parallel(sources, out, options)
+    manifest = prepare_parallel(sources, out, options, verify=True)
     train, valid = (manifest["splits"][split]["pairs"] for split in ("train", "valid"))
     counts = {"train_pairs": train, "valid_pairs": valid}
     _report(flags, manifest, counts, f"{train:,} training and {valid:,} validation pairs")
@@ -72,7 +72,7 @@ def _images(arguments: list[str]) -> None:
     from paceline.data.images.prepare import prepare_images
     from paceline.data.images.store import Store
 
-    manifest, store = prepare_images(sources, out, options), Store(out)
+    manifest, store = prepare_images(sources, out, options, verify=True), Store(out)
     classes = classes_in(store, split_members(store, DrawOptions(valid_share=0))["train"])
     (height, width), size = store.shape, sum(manifest["bytes"].values())
     if flags.json:

@@ -43,7 +43,9 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=1) + "\n")
 
 
-def read_record(path: Path, newest_format: int, shape: Any = Any) -> dict[str, Any]:
+def read_record(
+    path: Path, newest_format: int, shape: Any = Any, remedy: str = "Restore it from a copy."
+) -> dict[str, Any]:
     """Read one of our JSON files, each of which carries its format version. It has to fit the type `shape`."""
     try:
         record = read_json(path)
@@ -51,7 +53,7 @@ def read_record(path: Path, newest_format: int, shape: Any = Any) -> dict[str, A
         msgspec.convert(record, shape)
     except (ValueError, KeyError, TypeError, msgspec.ValidationError) as error:
         detail = f" ({error})" if isinstance(error, msgspec.ValidationError | json.JSONDecodeError) else ""
-        raise UserError(f"{path} is damaged{detail}, or is not paceline's. Restore it from a copy.") from None
+        raise UserError(f"{path} is damaged{detail}, or is not paceline's. {remedy}") from None
     return record
 
 

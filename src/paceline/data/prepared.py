@@ -1,5 +1,6 @@
 """What every kind of prepared data shares: a checksummed manifest, and knowing when its sources have changed."""
 
+import errno
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ B = TypeVar("B")
 
 FORMAT = 1
 MANIFEST = "prepared.json"
+_REMAINS = (("tokens.bin", "tokens.crc"), ("train/tokens.bin", "train/tokens.crc"), ("pixels.bin", "index.bin"))
 
 
 class Changed(UserError):
@@ -31,15 +33,20 @@ class Changed(UserError):
         self.difference = difference
 
 
+class DamagedData(UserError):
+    """Prepared files are not the ones that were written."""
+
+
 def is_prepared(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any]:
     """A manifest has a fingerprint once its data is complete."""
-    manifest = read_record(folder / MANIFEST, FORMAT)
+    remedy = f"Delete {folder} and prepare the data again."
+    manifest = read_record(folder / MANIFEST, FORMAT, remedy=remedy)
     if manifest.pop("checksum", None) != json_digest(manifest):
-        raise UserError(f"{folder / MANIFEST} is damaged. Delete {folder} and prepare the data again.")
+        raise UserError(f"{folder / MANIFEST} is damaged. {remedy}")
     if manifest["kind"] != kind:
         raise UserError(f"{folder} comes from `prepare {manifest['kind']}`, not `prepare {kind}`. Give another folder.")
     return manifest
@@ -64,23 +71,61 @@ def preparing(
     differs: Callable[[dict[str, Any]], str | None],
     *,
     ours: Sequence[str],
+    check: Callable[[dict[str, Any]], None],
     overwrite: bool,
 ) -> Iterator[dict[str, Any] | None]:
     """Hold the folder `out`. Gives its manifest, finished or not, unless `differs` says how it isn't as wanted.
 
-    `ours` are the names that an unfinished job may leave.
+    `ours` are the names that an unfinished job may leave. Where `check` raises DamagedData, the job starts again.
     """
     if not is_prepared(out) and (other := foreign_file(out, ours)):
         raise UserError(f"{out} holds other files, such as {other}. Name a new or empty folder.")
     with exclusive(out):
         manifest = read_manifest(out, kind) if is_prepared(out) else None
-        if manifest and (difference := differs(manifest)):
-            if "fingerprint" in manifest and not overwrite:
-                raise Changed(out, difference)
-            say(f"Preparing the data anew: {difference}.")
+        difference = manifest and differs(manifest)
+        if manifest and difference and "fingerprint" in manifest and not overwrite:
+            raise Changed(out, difference)
+        reason = difference or (manifest and _damage(out, manifest, check))
+        if reason or "fingerprint" not in (manifest or {}):
+            _make_ready(out, ours)
+        if reason:
+            say(f"Preparing the data anew: {reason}.")
             (out / MANIFEST).unlink()
             manifest = None
-        yield manifest
+        try:
+            yield manifest
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                error.filename = error.filename or str(out)  # a failed write names no file
+            raise
+
+
+def _damage(out: Path, manifest: dict[str, Any], check: Callable[[dict[str, Any]], None]) -> str | None:
+    try:
+        check(manifest)
+    except DamagedData:
+        return f"files in {out} are damaged or missing"
+    return None
+
+
+def _make_ready(out: Path, ours: Sequence[str]) -> None:
+    """For writing: with no link that would lead a write out of the folder, and no drafts of a killed job."""
+    for name in ours:
+        if link := next((path for path in (out / name, *(out / name).rglob("*")) if path.is_symlink()), None):
+            raise UserError(f"{link} is a link, and preparing would write through it. Delete the link.")
+    for name in (*ours, MANIFEST):
+        for draft in out.glob(f".{name}.[0-9]*"):
+            draft.unlink()
+
+
+def refuse_remains(sources: Sequence[str]) -> None:
+    """Without its manifest, prepared data would be taken for raw data."""
+    for source in sources:
+        folder = Path(source).expanduser()
+        if any(all((folder / name).is_file() for name in names) for names in _REMAINS):
+            if is_prepared(folder):
+                raise UserError(f"{source} is prepared already. Give it to train as --data, or name the raw data.")
+            raise UserError(f"{source} is prepared data whose {MANIFEST} is missing. Prepare it again.")
 
 
 def text_difference(files: Sequence[Path], options: Any, tokenizer: str | None, manifest: dict[str, Any]) -> str | None:

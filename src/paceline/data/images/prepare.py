@@ -24,8 +24,8 @@ from paceline.core.files import read_json_lines, sha256_of
 from paceline.data.images.decode import Pixels, Unreadable, decode, pillow
 from paceline.data.images.listing import Found, Listing
 from paceline.data.images.options import ImageOptions
-from paceline.data.images.store import COPIES, FILES, INDEX, NAMES, PIXELS, RECORD, SKIPPED, row_bytes, row_check
-from paceline.data.prepared import in_parallel, preparing, write_manifest
+from paceline.data.images.store import COPIES, FILES, INDEX, NAMES, PIXELS, RECORD, SKIPPED, Store, row_bytes, row_check
+from paceline.data.prepared import in_parallel, preparing, refuse_remains, write_manifest
 
 _AT_ONCE, _BYTES_AT_ONCE = 8, 2**24  # in one piece of work
 _SAVE_SECONDS = 20
@@ -34,10 +34,11 @@ _NAMED = 10
 
 
 def prepare_images(
-    sources: Sequence[str], out: Path, options: ImageOptions, *, overwrite: bool = False
+    sources: Sequence[str], out: Path, options: ImageOptions, *, overwrite: bool = False, verify: bool = False
 ) -> dict[str, Any]:
-    """Fill `out`, or go on filling it, or find it full. Returns its manifest."""
+    """Fill `out`, or go on filling it, or find it full. Returns its manifest. `verify` reads all that is found."""
     pillow()
+    refuse_remains(sources)
     listing = Listing(sources)
     wanted: dict[str, Any] = {"shape": list(options.stored_shape), "limit": options.limit, "listing": listing.digest}
 
@@ -52,7 +53,13 @@ def prepare_images(
             return "images have been added, removed or changed"
         return None
 
-    with preparing(out, "images", difference, ours=NAMES, overwrite=overwrite) as manifest:
+    def check(manifest: dict[str, Any]) -> None:
+        if "fingerprint" in manifest and manifest["images"]:
+            store = Store(out)
+            if verify and (manifest["cached"] or manifest["listing"] == listing.digest):
+                store.verify()
+
+    with preparing(out, "images", difference, ours=NAMES, check=check, overwrite=overwrite) as manifest:
         if manifest and "fingerprint" in manifest and (manifest["cached"] or manifest["listing"] == listing.digest):
             if manifest["listing"] != listing.digest:  # moved, copied or touched
                 write_manifest(out, manifest := manifest | wanted)
@@ -69,7 +76,7 @@ def prepare_images(
 
 def report_skipped(folder: Path, manifest: dict[str, Any]) -> None:
     for row in itertools.islice(read_json_lines(folder / SKIPPED), _NAMED):
-        say(f"Skipped {row['image']}: {row['reason']}.")
+        say(f"Skipped {row.get('image', 'an image')}: {row.get('reason', 'it is unusable')}.")
     if count := manifest["skipped"]:
         say(f"Note: {count:,} of {manifest['seen']:,} images can't be used. {folder / SKIPPED} lists them.")
 

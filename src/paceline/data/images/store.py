@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.core.errors import UserError
 from paceline.core.files import sha256_of
 from paceline.data.images.containers import Container, container_for
 from paceline.data.images.decode import Pixels, decode, refit
-from paceline.data.prepared import finished_manifest
+from paceline.data.prepared import DamagedData, finished_manifest
 from paceline.data.remote import Remote
 
 PIXELS, INDEX, FILES, COPIES, SKIPPED = NAMES = (
@@ -83,6 +82,10 @@ class Store:
         pixels = self._held(number)
         return pixels if self.shape == self.held else refit(pixels, self.shape)
 
+    def verify(self) -> None:
+        for number, record in enumerate(self.index):
+            self._held(number) if self.manifest["cached"] else self._content(record)
+
     def _held(self, number: int) -> Pixels:
         record = self.index[number]
         if not self.manifest["cached"]:
@@ -98,7 +101,7 @@ class Store:
         except Exception:  # however a changed archive shows it
             content = b""
         if zlib.crc32(content) != record["check"]:
-            raise UserError(
+            raise DamagedData(
                 f"{container.path} has changed or gone since {self.folder} was prepared without a cache."
                 " Restore it, or prepare the data again."
             )
@@ -118,5 +121,5 @@ class Store:
 
         return opened
 
-    def _damaged(self, name: str) -> UserError:
-        return UserError(f"{self.folder / name} is damaged. Delete {self.folder} and prepare the data again.")
+    def _damaged(self, name: str) -> DamagedData:
+        return DamagedData(f"{self.folder / name} is damaged. Delete {self.folder} and prepare the data again.")

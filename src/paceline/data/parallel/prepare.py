@@ -21,9 +21,17 @@ from paceline.core.files import json_digest
 from paceline.data.parallel.options import ParallelOptions
 from paceline.data.parallel.pairs import encode_sentences
 from paceline.data.parallel.read import Bitext, find_bitexts
-from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, text_difference, write_manifest
-from paceline.data.text.tokenizer import FILES, HuggingFace, Tokenizer, named_tokenizer
-from paceline.data.text.tokens import TokenWriter, id_type
+from paceline.data.prepared import (
+    in_parallel,
+    preparing,
+    refuse_remains,
+    report_problems,
+    stamps_of,
+    text_difference,
+    write_manifest,
+)
+from paceline.data.text.tokenizer import FILES, HuggingFace, Tokenizer, load_tokenizer, named_tokenizer
+from paceline.data.text.tokens import TokenFile, TokenWriter, id_type
 
 Pair = tuple[str, str]
 
@@ -40,14 +48,29 @@ def prepare_parallel(
     tokenizer: Tokenizer | None = None,
     overwrite: bool = False,
     test_only: bool = False,
+    verify: bool = False,
 ) -> dict[str, Any]:
-    """Prepare `sources` into `out`, or find that done. With `test_only`, all pairs go into the validation split."""
+    """Prepare `sources` into `out`, or find that done.
+
+    With `test_only`, all pairs go into the validation split. `verify` reads all that is found done.
+    """
+
+    def check(manifest: dict[str, Any]) -> None:
+        load_tokenizer(out)
+        for split, sizes in manifest["splits"].items():
+            tokens = TokenFile(out / split, manifest["dtype"], sizes["tokens"])
+            lengths = TokenFile(out / split / "lengths", "<u4", 2 * sizes["pairs"])
+            if verify:
+                tokens.verify()
+                lengths.verify()
+
+    refuse_remains(sources)
     bitexts = find_bitexts(sources, options)
     train, valid = ([], bitexts) if test_only else _splits(bitexts)
     files = [file for bitext in train + valid for file in bitext.files]
     digest, ours = tokenizer.digest() if tokenizer else None, (*FILES, "train", "valid")
     differs = functools.partial(text_difference, files, options, digest)
-    with preparing(out, "parallel", differs, ours=ours, overwrite=overwrite) as manifest:
+    with preparing(out, "parallel", differs, ours=ours, check=check, overwrite=overwrite) as manifest:
         if manifest:
             return manifest
         unused = [bitext for bitext in bitexts if bitext not in train + valid]

@@ -17,13 +17,21 @@ from typing import Any
 
 from paceline.core.console import Progress, say, short_number
 from paceline.core.errors import UserError
-from paceline.data.prepared import in_parallel, preparing, report_problems, stamps_of, text_difference, write_manifest
+from paceline.data.prepared import (
+    in_parallel,
+    preparing,
+    refuse_remains,
+    report_problems,
+    stamps_of,
+    text_difference,
+    write_manifest,
+)
 from paceline.data.sources import find_files
 from paceline.data.text.decode import BLOCK_BYTES
 from paceline.data.text.options import TextOptions
 from paceline.data.text.read import Piece, Position, Reader
 from paceline.data.text.tokenizer import FILES, Characters, HuggingFace, Ids, Tokenizer, load_tokenizer, named_tokenizer
-from paceline.data.text.tokens import CHECKSUMS, TOKENS, TokenWriter, id_type
+from paceline.data.text.tokens import CHECKSUMS, TOKENS, TokenFile, TokenWriter, id_type
 
 _COMMIT_SECONDS = 1.0
 _COMMIT_RARITY = 50  # a slow disk, or a manifest of a million files, makes commits rarer and not the job slower
@@ -38,15 +46,25 @@ def prepare_text(
     tokenizer: Tokenizer | None = None,
     overwrite: bool = False,
     skip_bad_lines: bool = False,
+    verify: bool = False,
 ) -> dict[str, Any]:
     """Prepare `sources` into `out`, or finish doing so, or find it done. Returns the manifest.
 
-    A given `tokenizer` is used in place of the one that the options name.
+    A given `tokenizer` is used in place of the one that the options name. `verify` reads all that is found done.
     """
+
+    def check(manifest: dict[str, Any]) -> None:
+        load_tokenizer(out)
+        if "fingerprint" in manifest:
+            tokens = TokenFile(out, manifest["dtype"], manifest["tokens"])
+            if verify:
+                tokens.verify()
+
+    refuse_remains(sources)
     reader = Reader(find_files(sources), options.text_field, skip_bad_lines)
     digest, ours = tokenizer.digest() if tokenizer else None, (*FILES, TOKENS, CHECKSUMS)
     differs = functools.partial(text_difference, reader.files, options, digest)
-    with preparing(out, "text", differs, ours=ours, overwrite=overwrite) as manifest:
+    with preparing(out, "text", differs, ours=ours, check=check, overwrite=overwrite) as manifest:
         if manifest and "fingerprint" in manifest:
             return manifest
         if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"]):

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from paceline.core.errors import UserError, require
 from paceline.core.files import check_format, json_digest, write_atomically, write_json
 from paceline.core.hub import model_file
+from paceline.data.prepared import DamagedData
 
 Ids = NDArray[np.uint32]
 
@@ -244,7 +245,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             return kinds[ours["kind"]](ours["name"], definition, config["eos_token"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass
-    raise UserError(f"The tokeniser in {folder} is missing or damaged. Restore its two files from a copy.")
+    raise DamagedData(f"The tokeniser in {folder} is missing or damaged. Restore its two files from a copy.")
 
 
 def named_tokenizer(name: str) -> Tokenizer:

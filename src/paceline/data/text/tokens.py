@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.core.errors import UserError
 from paceline.core.files import sha256_of
+from paceline.data.prepared import DamagedData
 from paceline.data.remote import Ranges
 
 TOKENS, CHECKSUMS = "tokens.bin", "tokens.crc"
@@ -89,8 +89,12 @@ class TokenFile:
             raise self._damaged(f"the checksum near token {start:,} is wrong")
         return np.frombuffer(data, self._dtype, stop - start, start * width - first * _PAGE)
 
-    def _damaged(self, reason: str) -> UserError:
-        return UserError(
+    def verify(self) -> None:
+        for start in range(0, self.count, 2**20):
+            self.read(start, min(start + 2**20, self.count))
+
+    def _damaged(self, reason: str) -> DamagedData:
+        return DamagedData(
             f"The prepared data in {self._folder} is damaged: {reason}. Delete the prepared folder and make it again;"
             " the same text gives the same tokens, so runs on it can go on."
         )
