@@ -7,7 +7,7 @@ from typing import Any
 from paceline.cli.flags import UnknownFlag, is_first_rank, leading, parse, print_json, read_config_file
 from paceline.cli.main import COMMANDS
 from paceline.cli.showing import outcome
-from paceline.cli.using import RecipePlace, defaults_for, source_of
+from paceline.cli.using import IMPORTS, RecipePlace, defaults_for, source_of
 from paceline.core.config import ALTERNATIVES, Config, Device, Execution
 from paceline.core.errors import UserError
 from paceline.core.request import Request, execution_for, preset_values
@@ -65,7 +65,7 @@ def resume_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="resume RUN")
     about = "Go on from the newest sound checkpoint. Flags keep their last values, but not --stop-at or --profile."
     try:
-        given = parse(rest, "resume RUN", about, run=Resuming(), execution=Execution())
+        given = parse(rest, "resume RUN", about + IMPORTS, run=Resuming(), execution=Execution())
     except UnknownFlag as error:
         if names and error.flag[2:].replace("-", "_") in {*local_run(names[0]).record()["config"], "preset"}:
             raise UserError(

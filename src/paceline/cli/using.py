@@ -15,6 +15,7 @@ from paceline.engine.process import import_torch
 from paceline.engine.remote import local_run
 from paceline.recipes import find_recipe, load_defaults, load_recipe
 
+IMPORTS = " If the run has a recipe file of its own, this imports it, which runs its code."
 _OWN_FLAGS = " Name a run to see its recipe's own flags."
 
 
@@ -68,7 +69,7 @@ class Evaluating(Running):
 
 def eval_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="eval RUN")
-    about = "Score the whole validation split, or all of --data." + _OWN_FLAGS * (not names)
+    about = "Score the whole validation split, or all of --data." + IMPORTS + _OWN_FLAGS * (not names)
     kind = _run_defaults(names[0], rest).evaluation if names else None
     groups = parse(rest, "eval RUN", about, run=Evaluating(), **({"recipe": unchecked(kind)} if kind else {}))
     given, own = groups["run"], groups.get("recipe", {})
@@ -93,7 +94,7 @@ def eval_command(arguments: list[str]) -> None:
 
 def sample_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", usage="sample RUN")
-    about = "Draw from the model." + _OWN_FLAGS * (not names)
+    about = "Draw from the model." + IMPORTS + _OWN_FLAGS * (not names)
     sampling = _run_defaults(names[0], rest).sampling if names else Sampling
     given = parse(rest, "sample RUN", about, sampling=unchecked(sampling), run=Running())
     options, flags = sampling(**given["sampling"]), updated(Running(), given["run"])
@@ -105,7 +106,7 @@ def sample_command(arguments: list[str]) -> None:
 
 def export_command(arguments: list[str]) -> None:
     names, rest = leading(arguments, "RUN", "DEST", usage="export RUN DEST")
-    about = "Write DEST/model.safetensors, or the layout that the model's ecosystem loads."
+    about = "Write DEST/model.safetensors, or the layout that the model's ecosystem loads." + IMPORTS
     flags = updated(Weights(), parse(rest, "export RUN DEST", about, run=Weights())["run"])
     trained = _trained(names[0], flags, "cpu")
     from paceline.engine.trained import export_run
