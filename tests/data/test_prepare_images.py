@@ -82,6 +82,28 @@ def test_clutter_is_ignored_and_a_broken_image_is_named_at_every_launch():
     assert_same_run("run", "unbroken")
 
 
+def test_photos_come_out_upright_and_rgb_and_a_cut_one_is_named_and_counted_alike_on_resume():
+    Path("photos").mkdir()
+    upright = Image.new("RGB", (28, 24), "red")
+    upright.paste("blue", (0, 12, 28, 24))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    for name in ("a", "b", "c"):
+        upright.save(f"photos/{name}.jpg")
+    upright.transpose(Image.Transpose.ROTATE_90).save("photos/turned.jpg", exif=exif)
+    upright.convert("CMYK").save("photos/cmyk.jpg")
+    Image.effect_noise((64, 64), 50).save(cut := Path("photos/cut.jpg"))
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    for name in ("._a.jpg", ".DS_Store"):
+        Path("photos", name).write_bytes(b"\0\5\26\7")
+    assert prepared("photos").items() >= {"images": 5, "skipped": 1}.items()
+    assert np.abs(contents()[0] - np.asarray(upright, float)).mean(axis=(1, 2, 3)).max() < 15
+    for command in ([*TRAIN, "--data", "photos", "--out", "run", "--stop-at", 3], ["resume", "run"]):
+        said = cli(*command).err
+        assert "cut.jpg: it is damaged" in said
+        assert "1 of 6 images" in said
+
+
 def test_a_limit_takes_the_first_usable_images():
     write_images(each=4)
     files()[1].write_bytes(b"")

@@ -39,6 +39,13 @@ def test_only_a_line_feed_ends_a_line(valid):
     assert stored("train") == stored("valid") == PAIRS
 
 
+def test_odd_line_breaks_leave_three_pairs_where_a_naive_reader_sees_four():
+    write(train_en=side(0, "\r\n"), train_de=side(1))
+    assert [len(side(index).splitlines()) for index in (0, 1)] == [4, 4]
+    cli(*PREPARE, "d")
+    assert stored("train") == PAIRS
+
+
 def test_sides_of_unequal_length_are_refused_with_both_counts():
     write(train_en=side(0), train_de=side(1) + "Vier\n")
     message = refused(*PREPARE, "d")

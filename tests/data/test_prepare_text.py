@@ -171,9 +171,11 @@ def test_the_width_follows_the_largest_id(words, added, width):
     theirs.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     theirs.add_special_tokens(["</s>"] * added)
     theirs.save("tokenizer.json")
-    source = write("a.jsonl", jsonl([f"w65535 w{words - 1}", "w1"]))
-    assert prepared(source, "--tokenizer", "tokenizer.json") == [65535, words - 1, *[65536] * added, 1]
-    assert Path("out/tokens.bin").stat().st_size == (3 + added) * width
+    ids = [token for token in (65535, 65536, 70000) if token < words]
+    source = write("a.jsonl", jsonl([" ".join(f"w{token}" for token in ids), "w1"]))
+    assert prepared(source, "--tokenizer", "tokenizer.json") == [*ids, *[65536] * added, 1]
+    assert Corpus(Path("out")).tokens.read(0, len(ids)).tolist() == ids
+    assert Path("out/tokens.bin").stat().st_size == (len(ids) + added + 1) * width
 
 
 def test_a_run_with_no_boundary_is_still_read_in_bounded_pieces(monkeypatch):

@@ -191,8 +191,9 @@ def test_init_from_a_run_keeps_its_shape_and_its_tokeniser(text):
     assert "the tokeniser lacks them: 1." in result.err
 
 
-def test_a_split_shorter_than_the_context_is_scored_as_one_window(text):
-    text.write_text(text.read_text()[:1000])
+@pytest.mark.parametrize(("tokens", "valid"), [(1000, 100), (2560, 256), (2570, 257), (200, 20)])
+def test_a_split_shorter_than_the_context_is_scored_as_one_window(text, tokens, valid):
+    text.write_text(text.read_text()[:tokens])
     summary = cli(*TINY, "--data", text, "--context", 256, "--steps", 2, "--out", "run", "--json").json()
-    assert summary["validations"][0]["count"] == 99
-    assert summary["validations"][0]["loss"] > 0
+    assert summary["validations"][0]["count"] == valid - 1
+    assert min(summary["validations"][0]["loss"], *summary["losses"]) > 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import kineto
 import pytest
-from support import cli, refused
+from support import cli, process, refused
 
 zstd = pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
@@ -66,8 +66,33 @@ def test_damage_costs_only_the_damaged_events(steps):
     assert (result["ranks"][0]["compute_us"], launches(result)) == (450 * (steps - 1), 2 * steps - 1)
     assert result["notes"] == [
         "trace.json: it is cut off, so its end is missing; 1 damaged event was left out;"
-        " 2 with invalid JSON could be repaired."
+        " 3 with invalid JSON could be repaired."
     ]
+
+
+def test_all_whole_events_of_a_hundred_with_invalid_json_are_read():
+    path = kineto.write("trace.json", [kineto.span("kernel", "gemm", 100 * n, 10) for n in range(1, 101)])
+    content = path.read_bytes()
+    for odd in (b"ge\x01mm", b"C:\\Users\\gemm", b"ge\xffmm"):
+        content = content.replace(b'"gemm"', b'"%b"' % odd, 1)
+    path.write_bytes(content)
+    Path("cut.json").write_bytes(content[: content.rindex(b"gemm")])
+    whole, cut = diagnosed(path), diagnosed("cut.json")
+    assert (whole["ranks"][0]["compute_us"], cut["ranks"][0]["compute_us"]) == (1000, 990)
+    assert whole["notes"][0] == "trace.json: 3 with invalid JSON could be repaired."
+    assert "cut off" in cut["notes"][0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_gigabyte_of_trace_is_read_in_bounded_memory():
+    event = json.dumps(kineto.span("cuda_runtime", "cudaLaunchKernel", 1000, 5, stack="train.py(3): main;" * 550))
+    megabyte = gzip.compress(f"{event},\n".encode() * 100)
+    Path("trace.gz").write_bytes(gzip.compress(b'{"traceEvents": [') + megabyte * 1000 + gzip.compress(b"{}]}"))
+    assert 100 * 1000 * len(event) > 1e9
+    script = "from paceline.cli.main import *; main(); print(open('/proc/self/status').read(), file=sys.stderr)"
+    result = process("diagnose", "trace.gz", "--json", launcher=[sys.executable, "-c", script])
+    assert launches(result.json()) == 100_000
+    assert int(result.err.partition("VmHWM:")[2].split()[0]) < 200_000
 
 
 def test_an_infinite_bandwidth_and_a_lost_time_spoil_nothing():

@@ -15,12 +15,13 @@ Row = tuple[int, list[str]]  # the number of its line, and its cells
 
 TOP_ROWS = 20  # a header is among these, perhaps under a title
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+_QUOTED_CELL = re.compile(r'(?<![^\t,;\n])"(?:[^"]|"")*+"?')
 
 
 def table_rows(path: Path) -> Iterator[Row]:
-    """Of a table whose cells are parted by tabs, commas or semicolons: whichever parts the most lines first."""
-    top = list(itertools.islice(filter(str.strip, read_lines(path, quiet=True)), TOP_ROWS))
-    unquoted = [_QUOTED.sub("", line) for line in top]
+    """Of a table whose cells are parted by tabs, commas or semicolons: whichever parts most of its first lines."""
+    top = "\n".join(itertools.islice(filter(str.strip, read_lines(path, quiet=True)), TOP_ROWS))
+    unquoted = _QUOTED_CELL.sub("", top).split("\n")
     delimiter = max("\t;,", key=lambda mark: sum(mark in line for line in unquoted))
     return tsv_rows(path) if delimiter == "\t" else _csv_rows(path, delimiter)
 

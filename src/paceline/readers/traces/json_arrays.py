@@ -18,6 +18,7 @@ T = TypeVar("T")
 _LONGEST_ITEM, _MOST_OUTSIDE = 2**20, 2**22
 _BETWEEN = re.compile(r"[\s,]*")
 _ESCAPES = re.compile(r'\\(["\\/]|u[0-9a-fA-F]{4})?')
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _NOT_NUMBERS = re.compile(r"(?<=: )-?(inf|nan)\b")  # as C prints a bandwidth over no time
 _STRICT, _LENIENT = (json.JSONDecoder(strict=strict, parse_constant=lambda _: None) for strict in (True, False))
 
@@ -64,6 +65,7 @@ class JsonArrays:
                 break
             try:
                 item, end = _STRICT.raw_decode(text, at)
+                self._facts.repaired += bool(_NOT_UTF8.search(text, at, end))
             except (ValueError, RecursionError):
                 if not self._ended and len(text) - at < _LONGEST_ITEM:
                     break  # the rest of it may be still to come
