@@ -128,6 +128,7 @@ def test_a_bad_item_of_an_array_is_named_and_costs_only_itself():
         (read_clips, "a.json", "[" * 10**6, "nested too deeply"),
         (documents_in, "a.jsonl", '{"a":' * 10**6, "nested too deeply"),
         (read_config_file, "a.toml", "a = " + "[" * 10**4, "nested too deeply"),
+        (read_config_file, "a.toml", "a." * 10**5 + "b = 1", "nested too deeply"),
         (read_config_file, "a.toml", "#" * 2**21, "over 1 MiB"),
     ],
     ids=lambda value: str(getattr(value, "__name__", value))[:20],

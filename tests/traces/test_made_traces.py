@@ -104,6 +104,13 @@ def test_an_infinite_bandwidth_and_a_lost_time_spoil_nothing():
     assert (rank["span_us"], rank["pageable_copies"]["count"]) == (4690, 5)
 
 
+@pytest.mark.parametrize("mark", [",", ", ", ";", "\t"])
+def test_a_table_of_kernels_that_a_spreadsheet_has_saved(mark):
+    rows = 'Agent_Id|Queue_Id|Kernel_Name|Correlation_Id|Start_Timestamp|End_Timestamp\n1|1|"f(a, b)"|1|1000|9000\n'
+    Path("kernels.csv").write_text(rows.replace("|", mark), encoding="utf-8-sig")
+    assert diagnosed("kernels.csv")["ranks"][0]["compute_us"] == 8
+
+
 def test_a_cut_archive_gives_what_it_has():
     whole = gzip.compress(kineto.write("trace.json", kineto.training(400)).read_bytes())
     Path("trace.gz").write_bytes(whole[: len(whole) // 2])

@@ -99,8 +99,11 @@ def read_config_file(path: str) -> dict[str, Any]:
     """A TOML file's settings, under their fields' names. Tables only group them."""
     from paceline.data.text.decode import read_text
 
+    text = read_text(Path(path).expanduser(), limits.CONFIG_BYTES)
     try:
-        content = tomllib.loads(read_text(Path(path).expanduser(), limits.CONFIG_BYTES))
+        if any(line.partition("=")[0].count(".") > limits.KEY_PARTS for line in text.split("\n")):
+            raise RecursionError  # tomllib would take minutes
+        content = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise UserError(f"{path} is not valid TOML: {reason}. Write lines such as: batch-size = 32") from None

@@ -10,7 +10,7 @@ from paceline.core.errors import UserError
 SENTENCE_CHARACTERS = 2**24  # a line of parallel text, or a row of a table
 DOCUMENT_CHARACTERS = 2**28  # a line of JSONL, or a file that is one JSON value
 WHOLE_FILE_BYTES = 2**30  # an annotation file, a prompt, or a record of ours
-CONFIG_BYTES = 2**20
+CONFIG_BYTES, KEY_PARTS = 2**20, 1000
 LOG_LINE_BYTES = 2**24  # in a run's own logs
 IMAGE_PIXELS = 128_000_000  # each takes up to 4 bytes, in every thread
 IMAGE_BYTES = 2**29

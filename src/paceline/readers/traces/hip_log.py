@@ -13,7 +13,7 @@ from paceline.readers.traces.text import COLOURS, lines
 
 LOGGED = re.compile(r":\d:[\w. ]*:\s*\d+\s*: ?(\d[\d,]{0,25}) us: ")
 _MESSAGE = re.compile(
-    r"(?:(?P<old>\d+)\s*: )?(?:\[(?:pid:\s*(?P<pid>\d+)\s*)?(?P<thread>[^\]]*)\])?\s*(?P<name>_*hip\w+)"
+    r"(?:(?P<old>\d+)\s*: )?(?:\[(?:pid:\s*+(?P<pid>\d++)\s*+)?(?P<thread>[^\]]*+)\])?\s*(?P<name>_*hip\w+)"
     r"(?: \((?P<arguments>.*)\)|: Returned (?P<status>\w+)(?P<result>.*))"
 )
 _PROGRESS = re.compile(r"\d%\|[^|]*\|\s*(\d{1,15})/\d|\d%\s+(\d{1,15})/\d|\b(\d{1,15})it \[")

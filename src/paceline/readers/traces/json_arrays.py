@@ -15,7 +15,7 @@ from paceline.readers.traces.events import Facts
 
 T = TypeVar("T")
 
-_LONGEST_ITEM, _MOST_OUTSIDE = 2**20, 2**22
+_LONGEST_ITEM, _MOST_OUTSIDE, _MOST_BEHIND = 2**20, 2**22, 2**13
 _BETWEEN = re.compile(r"[\s,]*")
 _ESCAPES = re.compile(r'\\(["\\/]|u[0-9a-fA-F]{4})?')
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
@@ -67,6 +67,8 @@ class JsonArrays:
                 item, end = _STRICT.raw_decode(text, at)
                 self._facts.repaired += bool(_NOT_UTF8.search(text, at, end))
             except (ValueError, RecursionError):
+                if at > _MOST_BEHIND:  # each error counts the lines before it
+                    text, at = text[at:], 0
                 if not self._ended and len(text) - at < _LONGEST_ITEM:
                     break  # the rest of it may be still to come
                 following = seam.search(text, at)

@@ -85,10 +85,13 @@ def _event(kind: Kind, record: Record, kernels: dict[int | None, str], operation
 
 def csv_events(path: Path, facts: Facts) -> Iterator[Event]:
     rows = lines(path, facts)
-    names = [name.strip('" ') for name in next(rows).split(",")]
+    header = next(rows)
+    mark = max(",;\t", key=header.count)  # a spreadsheet may have saved it again
+    names = [name.strip('" ') for name in header.split(mark)]
     for line in rows:
         try:
-            row = dict(zip(names, next(csv.reader([line])), strict=True))  # alone, so that a lost quote costs one row
+            cells = next(csv.reader([line], delimiter=mark, skipinitialspace=True))  # alone: a lost quote costs one row
+            row = dict(zip(names, cells, strict=True))
             start, end, link = (int(row[key]) for key in ("Start_Timestamp", "End_Timestamp", "Correlation_Id"))
             if name := row.get("Kernel_Name"):
                 kind, lane = device_kind(name), (f"agent {row['Agent_Id']}", row["Queue_Id"])
