@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.core import limits
-from paceline.core.errors import UserError, require
+from paceline.core.errors import RunError, UserError, require
 
 Frames = NDArray[np.float32]
 
@@ -48,7 +48,7 @@ class Stored(NamedTuple):
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (UserError, PermissionError, MemoryError):
+        except (UserError, RunError, PermissionError, MemoryError):
             raise
         except Exception as error:  # the parsers of both formats raise all kinds
             name = f"{self.key} in {self.file}" if self.key else self.file

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.core import limits
-from paceline.core.errors import UserError
+from paceline.core.errors import RunError, UserError
 from paceline.data.sources import open_content
 
 Lane = tuple[Any, Any]  # a process or a device, and a thread or a stream in it
@@ -91,7 +91,7 @@ def chunks(path: Path, facts: Facts, size: int = 2**20) -> Iterator[bytes]:
                     yield bytes(chunk)
                     chunk.clear()
         except Exception as error:
-            if content is raw or isinstance(error, UserError):
+            if content is raw or isinstance(error, UserError | RunError):
                 raise
             facts.cut = True
         yield bytes(chunk)
