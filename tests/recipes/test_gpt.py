@@ -191,6 +191,11 @@ def test_init_from_a_run_keeps_its_shape_and_its_tokeniser(text):
     assert "the tokeniser lacks them: 1." in result.err
 
 
+def test_a_training_split_with_nothing_to_predict_gets_its_length_and_the_remedy(text):
+    text.write_text("ab")
+    assert "training split has 1 of the 2 tokens, and needs 2" in refused(*TINY, "--data", text, "--out", "run")
+
+
 @pytest.mark.parametrize(("tokens", "valid"), [(1000, 100), (2560, 256), (2570, 257), (200, 20)])
 def test_a_split_shorter_than_the_context_is_scored_as_one_window(text, tokens, valid):
     text.write_text(text.read_text()[:tokens])

@@ -45,6 +45,11 @@ class Gpt(TokenizedRecipe):
 
     def data(self, split: str) -> Windows:
         windows = Corpus(self.prepared_folder()).windows(split, self.config.context)
+        if split == "train" and not len(windows):
+            raise UserError(
+                f"The training split has {windows.stop} of the {windows.tokens.count:,} tokens, and needs 2. Give more"
+                " text, or lower --valid-share."
+            )
         if split == "valid" and windows.stop - windows.start == 1:
             say("Note: the validation split has 1 token and needs 2, so there is none. Raise --valid-share.")
         return windows
