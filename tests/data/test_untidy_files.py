@@ -121,7 +121,7 @@ def test_a_bad_item_of_an_array_is_named_and_costs_only_itself():
     [
         (read_clips, "a.csv", 'pose,text\na.npy,"Open\nb.npy,Next\n', "line 2: not valid CSV"),
         (read_clips, "a.csv", "text,pose,Text\nOne,a.npy,Two\n", "two columns are named 'text'"),
-        (read_clips, "a.csv", "One,a.npy\n", "no header row"),
+        (read_clips, "a.csv", "One,a.npy\n", "needs a header row"),
         (read_clips, "a.json", '{"v": {"clip_order": []}, "v": {}}', "the key 'v' twice"),
         (read_clips, "a.json", '{"v": {"clip_order": ["a", "a"], "a": {}}}', "names a clip twice"),
         (pairs_in, "a.tsv", "en\tde\ten\na\tb\tc\n", "two columns are named 'en'"),
@@ -197,7 +197,7 @@ def test_an_archives_names_and_links_lead_nowhere(cache, tmp_path):
 @pytest.mark.parametrize("array", [np.array([[{}]]), np.array([["1.5"]]), np.ones((2, 6), complex)])
 def test_features_that_are_pickled_or_no_real_numbers_are_refused(array):
     np.save(Path(write_clip_table(), "valid0.npy"), array)
-    with pytest.raises(UserError, match=r"valid0\.npy is not a whole array of numbers"):
+    with pytest.raises(UserError, match=r"valid0\.npy is not a whole \.npy array of numbers"):
         ClipIndex(Path("clips/valid.tsv"))
 
 

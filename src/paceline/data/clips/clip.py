@@ -52,7 +52,9 @@ class Stored(NamedTuple):
             raise
         except Exception as error:  # the parsers of both formats raise all kinds
             name = f"{self.key} in {self.file}" if self.key else self.file
-            raise UserError(f"{name} is not a whole array of numbers ({error}). Save or copy it again.") from None
+            raise UserError(
+                f"{name} is not a whole {self.file.suffix} array of numbers ({error}). Save or copy it again."
+            ) from None
 
 
 @dataclass

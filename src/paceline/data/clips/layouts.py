@@ -106,7 +106,7 @@ def _header_place(file: Path, rows: list[Row]) -> int:
     top = [column_names(cells) for _, cells in rows[:TOP_ROWS]]
     top = list(itertools.takewhile(lambda names: not any(map(_is_array, names)), top))
     if not top:
-        raise UserError(f"{file} has no header row. Start it with the columns' names, such as: text, pose")
+        raise UserError(f"{file} needs a header row, with the columns' names such as: text, pose")
     named = (place for place, names in enumerate(top) if len(names) > 1 and set(names) & set(_TEXT_COLUMNS))
     return next(named, max(range(len(top)), key=lambda place: sum(map(bool, top[place]))))
 
