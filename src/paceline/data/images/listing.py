@@ -1,7 +1,7 @@
 """Every image that some sources hold, in a fixed order, without ever holding the list."""
 
 import hashlib
-import os
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -29,7 +29,9 @@ class Found(NamedTuple):
 class Listing:
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
-        self._root = Path(os.path.commonpath(list(map(root_of, sources))))
+        # Folders count from the one that all sources lie under.
+        levels = zip(*(_parts(root_of(source)) for source in sources), strict=False)
+        self._depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
         digest, self._kinds = hashlib.sha256(), set()
         for container, folder in self._walk():
             status = container.path.stat() if container.path.exists() else container.path.lstat()
@@ -62,11 +64,15 @@ class Listing:
             yield from (pair for pair in self._walk() if _is_held_out(pair[1]) == held_out)
 
     def _walk(self) -> Iterator[tuple[Container, tuple[str, ...]]]:
-        depth = len(self._root.parts)
         for path in each_file(self._sources, dangling=True):
             if (container := container_for(path)) and (type(container) is Container or path.exists()):
                 own = () if type(container) is Container else (archive_name(path.name),)
-                yield container, (*path.parts[depth:-1], *own)
+                yield container, (*_parts(path)[self._depth : -1], *own)
+
+
+def _parts(path: Path) -> tuple[str, ...]:
+    """Of a URL too."""
+    return PurePosixPath(str(path)).parts
 
 
 def _is_held_out(folder: tuple[str, ...]) -> bool:

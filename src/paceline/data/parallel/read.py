@@ -10,6 +10,7 @@ from pathlib import Path
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.data.parallel.options import ParallelOptions
+from paceline.data.remote import as_path
 from paceline.data.sources import Missing, inner_suffix
 from paceline.data.text.lines import read_lines
 from paceline.data.text.tables import TOP_ROWS, Row, check_header, column_names, fitted, tsv_rows
@@ -100,7 +101,7 @@ def find_bitexts(sources: Sequence[str], options: ParallelOptions) -> list[Bitex
     """The pairs in each source: a folder, a table, one side's file, or the start that two files' names share."""
     found = []
     for source in sources:
-        path = Path(source).expanduser().absolute()
+        path = as_path(source).absolute()
         if path.is_file() and inner_suffix(path) not in (f".{options.source}".lower(), f".{options.target}".lower()):
             found.append(Bitext((path,), options, named=True))
             continue
