@@ -87,6 +87,13 @@ def test_raw_data_at_a_url_trains_as_it_does_here(recipe, bucket):
     assert_same_run("there", "here")
 
 
+def test_images_in_an_archive_at_a_url_are_read_without_a_cache(bucket):
+    store().put(archive := shutil.make_archive("all", "zip", write_images(each=2)), f"{bucket}/all.zip")
+    for out, data in (("here", archive), ("there", f"{bucket}/all.zip")):
+        cli("train", "mae", "--preset", "tiny", "--steps", 2, "--out", out, "--data", data, "--cache", "off")
+    assert_same_run("there", "here")
+
+
 @pytest.mark.parametrize(("kind", "name"), [("text", "gpt"), ("images", "mae")])
 def test_prepared_data_is_read_in_place_by_workers(kind, name, text, bucket):
     cli("prepare", kind, *([text] if kind == "text" else [write_images(), "--image-size", 20]), "--out", "prepared")

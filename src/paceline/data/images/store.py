@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.core.files import sha256_of
+from paceline.core.storage import is_url
 from paceline.data.images.containers import Container, container_for
 from paceline.data.images.decode import Pixels, decode, refit
 from paceline.data.prepared import DamagedData, finished_manifest
-from paceline.data.remote import Remote
+from paceline.data.remote import Remote, as_path
 
 PIXELS, INDEX, FILES, COPIES, SKIPPED = NAMES = (
     "pixels.bin",
@@ -114,7 +115,8 @@ class Store:
             with (self.folder / FILES).open("rb") as file:
                 file.seek(at)
                 try:
-                    path = self.folder / json.loads(file.readline())
+                    name = json.loads(file.readline())
+                    path = as_path(name) if is_url(name) else self.folder / name
                 except (ValueError, TypeError):
                     raise self._damaged(FILES) from None
             return container_for(path) or Container(path)
