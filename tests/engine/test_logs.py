@@ -29,7 +29,7 @@ def test_each_ranks_steps_are_split_into_spans_that_tile_the_run():
         assert all(abs(a["start_us"] + a["took_us"] - b["start_us"]) <= 1 for a, b in pairwise(steps))
         for step in steps:
             names, starts, lengths = zip(*step["spans"], strict=True)
-            assert names[:6] == ("input", "peers", "copy", "forward", "backward", "optimizer")
+            assert tuple(dict.fromkeys(names))[:6] == ("input", "peers", "copy", "forward", "backward", "optimizer")
             assert lengths[3] >= 10_000  # the recipe's sleep
             assert list(starts) == sorted(starts)
             assert sum(lengths) <= step["took_us"]

@@ -56,7 +56,7 @@ class Evaluating(Running):
     """Samples in one forward pass; the run's own by default."""
     workers: int | None = None
     """Loader processes for each rank; the run's own by default."""
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Literal["fp32", "tf32", "bf16", "fp16"] | None = None
     """The run's own by default, or fp32 on other hardware."""
     json: bool = False
     """Print the result as JSON."""

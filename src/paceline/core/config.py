@@ -156,10 +156,10 @@ class Execution:
     """With a sharded strategy: keep the shards in the host's memory, and update them there."""
     deepspeed: str | None = None
     """Have DeepSpeed share the work as this JSON file says, in place of --strategy."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = "auto"
     """The number format of matrix products. Weights stay in float32."""
-    compile: Literal["auto", "on", "off"] = "auto"
-    """Use torch.compile; auto does when it pays back."""
+    compile: Literal["auto", "on", "graphs", "off"] = "auto"
+    """Use torch.compile, with graphs also CUDA graphs; auto does when it pays back."""
     stop_at: int | None = None
     """Save and stop after this step."""
     save_every: int = 0

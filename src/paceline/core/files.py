@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -76,17 +77,29 @@ def check_format(path: Path, found: int, newest: int) -> None:
         raise UserError(f"{path} has format {found}, and this paceline reads up to {newest}. Upgrade paceline.")
 
 
+def sealed(line: str) -> str:
+    """A JSON object's text as a line of a log, with a last key that lets a reader notice damage."""
+    return f'{line[:-1]},"crc":{zlib.crc32(line[:-1].encode())}}}\n'
+
+
+def unsealed(line: bytes) -> dict[str, Any] | None:
+    """The record in a line, unless it is torn or damaged."""
+    try:
+        record = _parsed(line)
+    except ValueError:
+        return None
+    if not isinstance(record, dict) or "crc" not in record:
+        return record if isinstance(record, dict) else None
+    return record if record.pop("crc") == zlib.crc32(line.rpartition(b',"crc":')[0]) else None
+
+
 def read_json_lines(path: Path) -> Iterator[dict[str, Any]]:
     """The whole records of a log that may be absent, still growing, or torn by a kill."""
     if not path.is_file():
         return
     with path.open("rb") as file:
         while line := file.readline(limits.LOG_LINE_BYTES):
-            try:
-                record = _parsed(line)
-            except ValueError:
-                continue
-            if isinstance(record, dict):
+            if (record := unsealed(line)) is not None:
                 yield record
 
 

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from paceline.core import limits
 from paceline.core.files import read_json_lines
 from paceline.core.lock import is_locked
 from paceline.core.run import Run
@@ -13,6 +14,7 @@ _LARGEST = 1e100  # so that sums and squares of what is read stay finite
 def summarize(run: Run) -> dict[str, Any]:
     record, last, saved = run.record(), run.last_attempt(), run.saved_steps()
     losses, validations = history(run)
+    losses += [None] * (min(max(saved, default=0), record["steps"], limits.STEPS) - len(losses))  # lost lines
     state, error = last.get("state", "stopped"), last.get("error")
     if is_locked(run.path):
         state, error = "running", None

@@ -45,6 +45,7 @@ from paceline.engine.profiling import Profiling
 from paceline.engine.step import Learner
 from paceline.engine.supported import warn_of_unused_flags
 from paceline.engine.tasks import SideWork
+from paceline.engine.utilisation import utilisation_per_item
 from paceline.launch.ranks import Place
 from paceline.launch.signals import ProfileRequest, StopRequest
 from paceline.timing.recorder import Recorder, rank_file
@@ -123,6 +124,7 @@ def _train(
     first, last = start + 1, min(config.steps, execution.stop_at or config.steps)
     best = group.first(lambda: best_validation(run))
     validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
+    mfu = utilisation_per_item(learner.parallel, splits["train"])
     keep_freed_memory(device.type)
 
     def note_limit(size: int) -> None:
@@ -139,7 +141,7 @@ def _train(
         journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
         progress = stack.enter_context(Progress("Training", last, start))
-        metrics = Metrics(group, journal, progress, feed.plan, config.steps, learner.objective.recipe.unit)
+        metrics = Metrics(group, journal, progress, feed.plan, config.steps, learner.objective.recipe.unit, mfu)
         side = SideWork(learner, execution, metrics, journal, saver, feed, best, start)
         planned = _profiled_steps(execution.profile, first, last)
         profiling = stack.enter_context(closing(Profiling(attempt.traces, group.rank, device, spans, planned)))

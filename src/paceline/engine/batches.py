@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -51,7 +52,17 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def move(leaf: Any) -> Any:
         if isinstance(leaf, Tensor) and device.type == "cuda" and leaf.is_cpu:
             # Only a copy from pinned memory lets the host run ahead. The loader has usually pinned it already.
-            return leaf.pin_memory().to(device, non_blocking=True)
+            with torch.cuda.stream(_copying(device)):
+                leaf = leaf.pin_memory().to(device, non_blocking=True)
+            torch.cuda.current_stream(device).wait_stream(_copying(device))
+            leaf.record_stream(torch.cuda.current_stream(device))
+            return leaf
         return leaf.to(device) if hasattr(leaf, "to") else leaf
 
     return batch if device.type == "cpu" else map_leaves(move, batch)
+
+
+@functools.cache
+def _copying(device: torch.device) -> torch.cuda.Stream:
+    """On a stream of its own, a copy overlaps with the kernels that are still queued."""
+    return torch.cuda.Stream(device)

@@ -10,6 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ _SHORT_PASS = 0.01  # seconds; likewise
 _CLEAR_MATMUL_GAIN, _CLEAR_PASS_GAIN, _CLEAR_COMPILE_GAIN = 1.5, 1.15, 1.1
 # Before compiling anything: the seconds that it may take, and the most of a pass that it tends to save.
 _COMPILE_SECONDS, _COMPILE_SAVES = 60, {"cpu": 0.15, "cuda": 0.35}
+_LAUNCH_BOUND = 0.05  # seconds for a pass, below which launching its kernels may be what takes the time
 _SLOW_FETCH = 0.005  # seconds for a micro-batch, past which workers are worth their start-up on a CPU
 NO_MEMORY = "a larger one ran out of memory"
 
@@ -145,8 +147,8 @@ class Chooser:
         if self._shapes_vary:
             return Choice("off", "the batches vary in shape, and recompiling would cost exact resume")
 
-        def measure() -> float:
-            if failure := self.try_compiling():
+        def measure(graphs: bool = False) -> float:
+            if failure := self.try_compiling(graphs):
                 raise _CannotCompile(failure)
             return self._trial.seconds()
 
@@ -154,16 +156,30 @@ class Chooser:
             gain = eager / self._trial.cached(f"{self._objective.precision} compiled", measure)
         except _CannotCompile as failure:
             return Choice("off", str(failure))
-        return Choice("on" if gain >= _CLEAR_COMPILE_GAIN else "off", f"a compiled pass runs at {gain:.2f}x the speed")
+        choice = Choice(
+            "on" if gain >= _CLEAR_COMPILE_GAIN else "off", f"a compiled pass runs at {gain:.2f}x the speed"
+        )
+        if kind == "cuda" and eager / gain < _LAUNCH_BOUND and self.allows_graphs:
+            with suppress(_CannotCompile):
+                more = eager / self._trial.cached(f"{self._objective.precision} graphs", lambda: measure(graphs=True))
+                if more >= max(gain, 1) * _CLEAR_COMPILE_GAIN:
+                    return Choice("graphs", f"{choice.reason}, and as CUDA graphs at {more:.2f}x")
+        return choice
 
-    def try_compiling(self) -> str | None:
+    @property
+    def allows_graphs(self) -> bool:
+        """A graph needs its weights to stay where they are, and the gradients that it leaves last only one pass."""
+        group, plan = self._parallel.group, self._plan
+        return not self._parallel.in_lockstep and (group.world > 1 or plan.micro_batch >= plan.batch_size)
+
+    def try_compiling(self, graphs: bool = False) -> str | None:
         """Compile, and run one pass. Returns None, or a line that says why it failed."""
-        if self._objective.is_compiled:
+        if self._objective.is_compiled and self._objective.uses_graphs == graphs:
             return None
         say("Compiling the model.")
         logging.disable(logging.CRITICAL)  # torch logs pages about a failure before it raises it
         try:
-            self._objective.compile_blocks(dynamic=self._shapes_vary)
+            self._objective.compile_blocks(dynamic=self._shapes_vary, graphs=graphs)
             if self._parallel.allows_trials:
                 self._trial.run()
         except UserError:
@@ -222,8 +238,12 @@ def choose_all(parallel: Parallel, fetcher: Fetcher, opened: Opening, limit: int
             del earlier["precision"]
     objective.precision = settle("precision", chooser.precision)
 
-    wanted = settle("compile", lambda: chooser.compile(left)) == "on"
-    if wanted and (failure := next(filter(None, group.gather(chooser.try_compiling())), None)):
+    wanted = settle("compile", lambda: chooser.compile(left))
+    if wanted == "graphs" and not chooser.allows_graphs:
+        choices["compile"] = Choice(wanted := "on", "CUDA graphs can't be sharded, or accumulate on one rank")
+    if wanted != "off" and (
+        failure := next(filter(None, group.gather(chooser.try_compiling(wanted == "graphs"))), None)
+    ):
         choices["compile"] = Choice("off", failure)
     if choices["compile"].value == "off":
         objective.drop_compiled()

@@ -30,7 +30,7 @@ class Feed:
         """`note_limit` stores a micro-batch that memory has forced. The workers' sampled stacks go to `log`."""
         self._splits, self._parallel, self._last = splits, parallel, steps.stop - 1
         self._workers, self._log, self._note_limit = workers, log, note_limit
-        self._filler = _filler(splits["train"]) if parallel.in_lockstep else None
+        self._filler = few_samples(splits["train"])._replace(weight=0.0) if parallel.in_lockstep else None
         self._open(steps.start, micro_batch)
 
     def _open(self, step: int, micro_batch: int) -> None:
@@ -64,6 +64,8 @@ class Feed:
         if not failure.shared:
             raise Restart(f"{where}. The next launch goes on from the newest checkpoint with --micro-batch {smaller}.")
         say(f"{where}, so the same batch is redone with --micro-batch {smaller}.")
+        if self._parallel.objective.uses_graphs:  # which hold memory of their own, and can't accumulate
+            self._parallel.objective.drop_compiled()
         self.close()
         self._open(step, smaller)
 
@@ -72,10 +74,10 @@ class Feed:
             loader.close()
 
 
-def _filler(train: Fetcher) -> Loaded:
-    """A few real samples at zero weight. They must count for something, or their mean would be 0 / 0."""
+def few_samples(train: Fetcher) -> Loaded:
+    """Some that count for something, since the mean of others would be 0 / 0."""
     size = min(2, train.recipe.config.batch_size)  # BatchNorm refuses one
     pairs = (train.fetch(fixed(0, np.arange(at, at + size) % train.samples)) for at in range(0, train.samples, size))
     if (found := next((loaded for loaded in pairs if loaded.weight), None)) is None:
         raise UserError(f"{type(train.recipe).__name__}.count() is 0 for every training sample. Check it.")
-    return found._replace(weight=0.0)
+    return found

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from paceline.core.errors import RunError
-from paceline.core.files import write_atomically
+from paceline.core.files import sealed, write_atomically
 from paceline.core.pictures import as_png
 from paceline.core.run import FORMAT, Attempt, Run
 from paceline.trackers.tensorboard import TensorBoard, scalars_of
@@ -83,9 +83,9 @@ class Journal:
 
 def _line(record: dict[str, Any]) -> str:
     try:
-        return _to_json(record) + "\n"
+        return sealed(_to_json(record))
     except ValueError:
-        return _to_json(finite(record)) + "\n"
+        return sealed(_to_json(finite(record)))
 
 
 def finite(value: Any) -> Any:

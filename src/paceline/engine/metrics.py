@@ -19,10 +19,18 @@ _MOST_STEPS = 1000
 
 class Metrics:
     def __init__(
-        self, group: Group, journal: Journal, progress: Progress, plan: AnyPlan, steps: int, unit: str
+        self,
+        group: Group,
+        journal: Journal,
+        progress: Progress,
+        plan: AnyPlan,
+        steps: int,
+        unit: str,
+        mfu: float | None,
     ) -> None:
+        """`mfu` is the share of the hardware's peak that one `unit` a second comes to."""
         self._group, self._journal, self._progress = group, journal, progress
-        self._plan, self._steps, self._unit = plan, steps, unit
+        self._plan, self._steps, self._unit, self._mfu = plan, steps, unit, mfu
         self._new: list[Step] = []
         self._copying: list[tuple[list[Step], Readings]] = []
         self._due_at = 0.0
@@ -75,10 +83,12 @@ class Metrics:
         newest = rows[-1]
         rate = sum(row["count"] for row in rows) / max(newest["time"] - self._last_ended, 1e-9)
         self._last_ended = newest["time"]
-        self._journal.write([{"step": newest["step"], "time": newest["time"], "per_second": rate}])
+        mfu = {"mfu": rate * self._mfu} if self._mfu else {}
+        self._journal.write([{"step": newest["step"], "time": newest["time"], "per_second": rate} | mfu])
         losses = [row["train"]["loss"] for row in rows if row["train"]] or [math.nan]
         detail = f"{newest['step']}/{self._steps}  loss {sum(losses) / len(losses):.4f}"
-        self._progress.update(newest["step"], f"{detail}  {short_number(rate)} {self._unit}/s")
+        detail += f"  {short_number(rate)} {self._unit}/s" + (f"  MFU {mfu['mfu']:.0%}" if mfu else "")
+        self._progress.update(newest["step"], detail)
 
     def _not_finite(self, step: int, loss: float) -> RunError:
         samples = self._plan.batch(step).indices.tolist()

@@ -28,6 +28,10 @@ def build_model(recipe: Recipe) -> nn.Module:
     return model if model.training else model.train()  # pretrained models come in evaluation mode
 
 
+def _options(device: torch.device, graphs: bool) -> dict[str, Any]:
+    return {"triton.cudagraphs": graphs} if device.type == "cuda" else {}
+
+
 class Objective(nn.Module):
     def __init__(
         self, recipe: Recipe, model: nn.Module, device: torch.device, stored: Mapping[str, Any] | None = None
@@ -38,6 +42,7 @@ class Objective(nn.Module):
         self._stored = stored or {}
         self._names = {id(parameter): name for name, parameter in model.named_parameters() if parameter.is_meta}
         self._compiled: list[tuple[nn.Module, Any, Any]] = []
+        self.uses_graphs = False
 
     def load(self, part: nn.Module) -> nn.Module:
         """Read the weights of a part of the model that have so far been only shapes."""
@@ -57,6 +62,8 @@ class Objective(nn.Module):
     def forward(self, batch: Any) -> dict[str, Tensor]:
         if batch is None:
             return {}
+        if self.uses_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with self.autocast():
             result = self.recipe.loss(self.model, batch)
         means = dict(result) if isinstance(result, Mapping) else {"loss": result}
@@ -71,10 +78,14 @@ class Objective(nn.Module):
                 means[name] = mean.to(self.device)
         if torch.is_grad_enabled() and not means["loss"].requires_grad:
             raise self._bad_loss("a loss that doesn't depend on any trainable weight")
-        return means
+        # A graph's next replay overwrites its outputs, and these are read late.
+        return {name: mean.clone() for name, mean in means.items()} if self.uses_graphs else means
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self.precision == "fp32" else torch.autocast(self.device.type, DTYPES[self.precision])
+        if self.device.type == "cuda":  # it stays set for backward, and for what autocast leaves in float32
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = self.precision != "fp32"
+        dtype = DTYPES[self.precision]
+        return nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
 
     def _bad_loss(self, what: str) -> UserError:
         return UserError(
@@ -86,21 +97,23 @@ class Objective(nn.Module):
     def is_compiled(self) -> bool:
         return bool(self._compiled)
 
-    def compile_blocks(self, *, dynamic: bool) -> None:
+    def compile_blocks(self, *, dynamic: bool, graphs: bool = False) -> None:
         """Compile the recipe's blocks in place. The work happens, or fails, in the next pass.
 
         Left to itself, torch turns dynamic at the second shape that it meets, so the kernel for a step would depend
         on where the attempt began.
         """
+        self.drop_compiled()
+        self.uses_graphs = graphs
         self._compiled = [
-            (block, block.forward, torch.compile(block.forward, dynamic=dynamic))
+            (block, block.forward, torch.compile(block.forward, dynamic=dynamic, options=_options(self.device, graphs)))
             for block in self.recipe.blocks(self.model)
         ]
         self._use_compiled(True)
 
     def drop_compiled(self) -> None:
         self._use_compiled(False)
-        self._compiled = []
+        self._compiled, self.uses_graphs = [], False
 
     def _use_compiled(self, wanted: bool) -> None:
         for block, eager, compiled in self._compiled:

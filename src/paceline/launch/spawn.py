@@ -128,7 +128,7 @@ def _be_rank(job: bytes, place: Place, environment: dict[str, str], report: Conn
         report.send((None, pickle.loads(job)(place)))
         return
     except (UserError, RunError, KeyboardInterrupt) as error:
-        failure = UserError(*error.args) if isinstance(error, UserError) else error
+        failure: BaseException = UserError(*error.args) if isinstance(error, UserError) else error
     except OSError as error:  # which the launcher puts into words if it can
         failure = (
             error if error.errno in _OF_THE_DISK else RunError(f"Rank {place.rank} failed.\n{traceback.format_exc()}")

@@ -77,7 +77,7 @@ def _masked_crc(data: bytes) -> bytes:
 
 
 def scalars_of(row: dict[str, Any]) -> dict[str, float]:
-    scalars = {f"train/{name}": row[name] for name in ("lr", "gradient_norm", "per_second") if name in row}
+    scalars = {f"train/{name}": row[name] for name in ("lr", "gradient_norm", "per_second", "mfu") if name in row}
     for split in ("train", "valid"):
         scalars |= {f"{split}/{name}": value for name, value in row.get(split, {}).items() if name != "count"}
     return {tag: value for tag, value in scalars.items() if value is not None}

@@ -4,7 +4,6 @@ W&B drops a value whose step it has seen, and a resumed run redoes the steps aft
 axis is our own `step`, and W&B's counter is kept ahead of what it already has.
 """
 
-import json
 import os
 import re
 import signal
@@ -16,6 +15,7 @@ from typing import Any
 
 from paceline.core.console import say
 from paceline.core.errors import UserError, require
+from paceline.core.files import unsealed
 from paceline.core.run import Attempt, Run
 from paceline.trackers.held import held_checkpoint, records_of
 from paceline.trackers.tensorboard import scalars_of
@@ -94,10 +94,8 @@ class _Follower:
             for line in file:
                 if line.endswith(b"\n"):
                     self._read[attempt] += len(line)
-                    try:
-                        yield {"step": (row := json.loads(line))["step"]} | row
-                    except (ValueError, KeyError, TypeError):
-                        continue  # the header, or a line that a kill tore
+                    if "step" in (row := unsealed(line) or {}):
+                        yield row
 
     def send_checkpoint(self) -> None:
         if (step := max(self._run.saved_steps(), default=0)) <= self._checkpoint:

@@ -1,0 +1,24 @@
+"""Model FLOPs utilisation: the arithmetic that the model needs each second, as a share of the cards' peak."""
+
+from paceline.engine.batches import to_device
+from paceline.engine.device import hardware_name
+from paceline.engine.feed import few_samples
+from paceline.engine.loader import Fetcher
+from paceline.engine.parallel.base import Parallel
+from paceline.hardware.peaks import peak_flops
+
+
+def utilisation_per_item(parallel: Parallel, train: Fetcher) -> float | None:
+    """What one counted item a second comes to, judged by a few samples. Recomputation doesn't count as work."""
+    objective = parallel.objective
+    if not (peak := peak_flops(hardware_name(objective.device))) or objective.precision not in ("bf16", "fp16"):
+        return None
+    from torch.utils.flop_counter import FlopCounterMode
+
+    loaded = few_samples(train)
+    with objective.evaluating(), parallel.lent(), FlopCounterMode(display=False) as counter:
+        objective.forward(to_device(loaded.batch, objective.device))
+    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in objective.parameters()]
+    trained = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
+    # Backward repeats each product for the input's gradient, and again for the weight's if that trains.
+    return counter.get_total_flops() * (2 + trained) / loaded.weight / (peak * parallel.group.world)
