@@ -177,3 +177,11 @@ def peak_tensor_bytes(action):
         action()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return int(torch.tensor([event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())]).cumsum(0).max())
+
+
+def rates(run):
+    """The learning rate of each step that the run has logged, by the step."""
+    lines = [
+        line for file in sorted(Path(run).glob("attempts/*/metrics.jsonl")) for line in file.read_text().splitlines()
+    ]
+    return {row["step"]: row["lr"] for row in map(json.loads, lines) if "train" in row}

@@ -4,6 +4,7 @@ import errno
 import importlib
 import io
 import os
+import re
 import sys
 import time
 
@@ -30,6 +31,9 @@ COMMANDS = {
     "trace": ("tracing", "merge|serve", "put all ranks on one Perfetto timeline"),
     "doctor": ("checking", "[FILE...]", "check this machine, or explain saved topology and bandwidth output"),
     "net": ("checking", "", "time the collectives, and find a slow link"),
+    "nanogpt": ("borrowing", "train|sample", "nanoGPT's own command lines, and its checkpoints"),
+    "fairseq": ("borrowing", "train|generate", "those of fairseq and NVIDIA's Transformer"),
+    "signllava": ("borrowing", "train|generate", "those of Sign_LLaVA"),
 }
 # What the system refuses, as an exit status and a remedy.
 _REMEDIES = {
@@ -49,7 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # the locale may not be UTF-8
         sys.stdout.reconfigure(errors="replace")
     try:
-        return _dispatch(arguments)
+        return dispatch(without_local_rank(arguments))
     except UserError as error:
         return _fail(str(error), 2)
     except RunError as error:
@@ -66,7 +70,17 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail(f"{error.filename or 'Writing failed'}: {error.strerror}. {remedy}", status)
 
 
-def _dispatch(arguments: list[str]) -> int:
+def without_local_rank(arguments: list[str], *, anywhere: bool = False) -> list[str]:
+    """Some launchers put --local-rank=N before the command. They set LOCAL_RANK too, which is what we read."""
+    for index, word in enumerate(arguments if anywhere else arguments[:1]):
+        if found := re.fullmatch(r"--local[-_]rank(=.*)?", word):
+            return without_local_rank(
+                arguments[:index] + arguments[index + (1 if found[1] else 2) :], anywhere=anywhere
+            )
+    return arguments
+
+
+def dispatch(arguments: list[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_overview())
         return 0
@@ -76,18 +90,27 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if name not in COMMANDS:
         raise UserError(f"There is no command {name}. {suggestion(name, COMMANDS)}")
+    spelt = {word.partition("=")[0].replace("_", "-") for word in rest}
+    if spelt & {"-h", "--help"}:
+        rest = [word for word in rest if word != "--from-env"]
+    elif name in ("train", "sample") and "--from-env" in rest:
+        return importlib.import_module("paceline.cli.borrowing").from_environment(name, rest)
+    elif name in ("eval", "sample", "export") and "--init-from" in spelt and rest[0] in BUILT_IN:
+        return importlib.import_module("paceline.cli.borrowing").from_pretrained(name, rest)
     module = importlib.import_module(f"paceline.cli.{COMMANDS[name][0]}")
     return getattr(module, f"{name}_command")(rest) or 0
 
 
 def _overview() -> str:
-    lines = [f"  {f'{name} {subject}':24}{purpose}" for name, (_, subject, purpose) in COMMANDS.items()]
+    lines = [f"  {f'{name} {subject}':26}{purpose}" for name, (_, subject, purpose) in COMMANDS.items()]
     return "\n".join(
         [
             "usage: paceline COMMAND ...\n",
             "Train PyTorch models: fast without tuning, and exactly resumable.\n",
             *lines,
             f"\nRECIPE is {', '.join(BUILT_IN)}, or your own as FILE.py:Class. Every command takes --help.",
+            "eval, sample and export also take RECIPE --init-from CHECKPOINT in place of RUN.",
+            "train diffusion and sample take --from-env, which reads BS, EPOCHS, RUN and the like.",
             "To start: paceline train gpt --preset char-small --data TEXT_FILE --out runs/first",
         ]
     )

@@ -98,6 +98,10 @@ class Config:
     """What the rate does after the warm-up. wsd holds it, then lowers it linearly."""
     warmup: int = 10
     """Steps over which the rate rises to its peak."""
+    warmup_from: float | None = None
+    """Give the first step this share of the peak. The schedule then counts steps from 0, as fairseq does."""
+    decay_steps: int | None = None
+    """cosine and wsd: the schedule's length, if it isn't --steps. Later steps have the floor's rate."""
     decay_share: float = 0.2
     """wsd: the share of the run over which the rate falls."""
     lr_floor: float = 0.0
@@ -116,12 +120,12 @@ class Config:
     """Decay of a moving average of the weights, which eval, sample and export then use; 0 keeps none."""
 
     def __post_init__(self) -> None:
-        check_range(self, 1, names="batch_size batch_tokens steps")
+        check_range(self, 1, names="batch_size batch_tokens steps decay_steps")
         check_range(self, 0, names="lr warmup weight_decay clip eps")
         check_range(self, 0, 1, names="ema momentum")
         check_range(self, 0, 2**63, names="seed")
-        for name in ("decay_share", "lr_floor"):
-            if not 0 <= getattr(self, name) <= 1:
+        for name in ("decay_share", "lr_floor", "warmup_from"):
+            if not 0 <= (getattr(self, name) or 0) <= 1:
                 raise UserError(f"{flag(name)} is a share, so it must be from 0 to 1.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise UserError("--betas must both be at least 0 and below 1.")

@@ -1,10 +1,12 @@
 """What the recipes that read tokens share: `--data` may be raw or prepared, and the run keeps the tokeniser."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
+from paceline.data.prepared import is_prepared
 from paceline.data.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from paceline.recipes.prepared import prepare_for_run, prepared_folder
 
@@ -16,6 +18,9 @@ class TokenizedRecipe(Recipe):
     def tokenizer(self) -> Tokenizer:
         """The run has its own copy, so that it can sample and export without its data."""
         return load_tokenizer(self.assets)
+
+    def inherit_tokenizer(self) -> None:
+        """Give a new run the tokeniser of its pretrained model, if that has one."""
 
     def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool) -> None:
         """Prepare `data` into `self.data_cache`: with this tokeniser, or else with the one that the flags name."""
@@ -32,10 +37,17 @@ class TokenizedRecipe(Recipe):
     def prepared_folder(self) -> Path:
         """Where the tokens are, once they are seen to mean what the model takes them to."""
         folder = prepared_folder(self)
-        theirs = load_tokenizer(folder)
+        self.check_tokenizer(load_tokenizer(folder), folder)
+        return folder
+
+    def in_place(self, recognised: Callable[[Path], bool]) -> Path | None:
+        """`--data`, if it is another tool's folder of tokens, and the run has not read it as raw text."""
+        folder = Path(self.config.data or "")
+        return folder if self.config.data and not is_prepared(self.data_cache) and recognised(folder) else None
+
+    def check_tokenizer(self, theirs: Tokenizer, folder: Path) -> None:
         if theirs.digest() != self.tokenizer.digest() and theirs.vocabulary() != self.tokenizer.vocabulary():
             raise UserError(
                 f"The data in {folder} was prepared with another tokeniser than this model's. Give the raw text as"
                 " --data, or prepare it with --tokenizer set to the run's assets folder or the pretrained model."
             )
-        return folder

@@ -40,6 +40,11 @@ def padded(rows: Sequence[Any]) -> NDArray[np.int64]:
     return table
 
 
+def charged_lengths(lengths: NDArray[Any], tokens: int | None, pairs: int | None) -> NDArray[Any]:
+    """What pairs cost of a budget of `tokens`. A short one pays its share, so that at most `pairs` of them fit."""
+    return lengths.clip(min=-(-tokens // pairs)) if tokens and pairs else lengths
+
+
 class Pairs:
     def __init__(self, folder: Path, split: str) -> None:
         manifest = finished_manifest(folder, "parallel")

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.core.files import json_digest
+from paceline.data.order import Words
 from paceline.data.prepared import finished_manifest
+from paceline.data.text.shards import Shards
 from paceline.data.text.tokens import PADDING, TokenFile
 
 
@@ -15,20 +17,24 @@ from paceline.data.text.tokens import PADDING, TokenFile
 class Windows:
     """A stretch of tokens as samples of `context` predictions. Each token but the first is a target once."""
 
-    tokens: TokenFile
+    tokens: TokenFile | Shards
     start: int
     stop: int
     context: int
     fingerprint: str
+    anywhere: bool = False  # each sample starts where its key says, and not where the one before it ends
 
     def __len__(self) -> int:
         return max(0, -(-(self.stop - self.start - 1) // self.context))
 
-    def fetch_batch(self, indices: NDArray[np.int64], keys: object) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def fetch_batch(self, indices: NDArray[np.int64], keys: Words) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Inputs and targets. The last window of the stretch may be short, and is padded."""
         rows = np.full((len(indices), self.context + 1), PADDING, np.int64)
-        for row, index in zip(rows, indices.tolist(), strict=True):
-            start = self.start + index * self.context
+        choices = np.uint64(max(1, self.stop - self.start - self.context))
+        for row, offset in zip(
+            rows, (keys % choices if self.anywhere else indices * self.context).tolist(), strict=True
+        ):
+            start = self.start + offset
             ids = self.tokens.read(start, min(start + self.context + 1, self.stop))
             row[: len(ids)] = ids
         return np.maximum(rows[:, :-1], 0), rows[:, 1:].copy()

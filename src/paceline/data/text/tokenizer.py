@@ -1,8 +1,10 @@
 """Tokenisers: characters, bytes, GPT-2's BPE (run by tiktoken) and any of Hugging Face's.
 
-Every kind is stored as a Hugging Face `tokenizer.json`, so an exported model loads with its tokeniser, and
+Each of those is stored as a Hugging Face `tokenizer.json`, so an exported model loads with its tokeniser, and
 beside it a `tokenizer_config.json` that says which of the classes here runs it. Text stays text: a special
 token's name in a document is encoded as ordinary characters.
+
+Two more kinds stand for other tools' data, and have definitions of their own: fairseq's dictionaries, and bare ids.
 """
 
 import codecs
@@ -10,6 +12,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,6 +25,7 @@ from numpy.typing import NDArray
 from paceline.core.errors import UserError, require
 from paceline.core.files import check_format, json_digest, write_atomically, write_json
 from paceline.core.hub import model_file
+from paceline.core.pickles import read_pickle
 from paceline.data.prepared import DamagedData
 
 Ids = NDArray[np.uint32]
@@ -230,6 +234,70 @@ class HuggingFace(Tokenizer):
         yield self.decode(shown + held)[len(self.decode(shown)) :]
 
 
+class Numbers(Tokenizer):
+    """For ids whose text is unknown, which are read and written as numbers."""
+
+    kind = "numbers"
+
+    def __init__(self, name: str, definition: str, end: str | None = None) -> None:
+        super().__init__(name, definition, end)
+        self.size = self.vocabulary()
+
+    @classmethod
+    def of(cls, size: int, name: str = "numbers") -> "Numbers":
+        return cls(name, json.dumps({"model": {"vocab": size}}))
+
+    def encode(self, text: str) -> Ids:
+        if not all(word.isdecimal() and int(word) < self.size for word in text.split()):
+            raise UserError(f"This model's tokens have no known text. Give their ids, as numbers below {self.size}.")
+        return np.array(list(map(int, text.split())), np.uint32)
+
+    def _bytes_of(self, token: int) -> bytes:
+        return f" {token}".encode()
+
+
+class Dictionary(Tokenizer):
+    """fairseq's two lists of symbols. It encodes the source, already cut into symbols, and decodes the target."""
+
+    kind = "dictionary"
+    SCORING: ClassVar[dict[str, Any]] = {"tokenize": "none", "force": True}  # for sacreBLEU: the text is tokenised
+    _SPECIAL, _END, _UNKNOWN = ("<s>", "<pad>", "</s>", "<unk>"), 2, 3
+
+    def __init__(self, name: str, definition: str, end: str | None = "</s>") -> None:
+        super().__init__(name, definition, end)
+        self._source, self._target = self.vocabulary()
+        self._ids = {symbol: index for index, symbol in enumerate(self._source)}
+        self.source_size, self.size, self.end_id = len(self._source), len(self._target), self._END
+
+    @classmethod
+    def of(cls, source: list[str], target: list[str]) -> "Dictionary":
+        return cls(
+            "dictionary", json.dumps({"model": {"vocab": [[*cls._SPECIAL, *side] for side in (source, target)]}})
+        )
+
+    @property
+    def is_joined(self) -> bool:
+        return self._source == self._target
+
+    def encode(self, text: str) -> Ids:
+        return np.array([self._ids.get(word, self._UNKNOWN) for word in text.split()], np.uint32)
+
+    def unknown(self, text: str) -> Counter[str]:
+        return Counter(word for word in text.split() if word not in self._ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return self.spell(ids)
+
+    def spell(self, ids: list[int], *, joined: bool = True, source: bool = False, reference: bool = False) -> str:
+        """`joined` makes words of subword-nmt's or SentencePiece's pieces. No <unk> matches a reference's."""
+        symbols = self._source if source else self._target
+        words = [symbols[token] for token in ids if token >= self._UNKNOWN]
+        text = " ".join("<<unk>>" if reference and word == "<unk>" else word for word in words)
+        if joined and "\u2581" in text:
+            return text.replace(" ", "").replace("\u2581", " ").strip()
+        return re.sub("@@( |$)", "", text) if joined else text
+
+
 def has_tokenizer(folder: Path) -> bool:
     return (folder / "tokenizer_config.json").exists()
 
@@ -241,7 +309,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         ours, definition = config["paceline"], (folder / "tokenizer.json").read_bytes().decode()
         check_format(folder / "tokenizer_config.json", ours["format"], FORMAT)
         if ours["digest"] == json_digest([definition, config["eos_token"]]):
-            kinds = {kind.kind: kind for kind in (Characters, Bytes, Gpt2, HuggingFace)}
+            kinds = {kind.kind: kind for kind in (Characters, Bytes, Gpt2, HuggingFace, Numbers, Dictionary)}
             return kinds[ours["kind"]](ours["name"], definition, config["eos_token"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         pass
@@ -249,10 +317,12 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def named_tokenizer(name: str) -> Tokenizer:
-    """A tokeniser that needs no training: bytes, gpt2, a tokenizer.json, or a model's folder or name."""
+    """A tokeniser that needs no training: bytes, gpt2, a tokenizer.json or meta.pkl, or a model's folder or name."""
     if name == "bytes":
         return Bytes.create()
     file = Path(name).expanduser()
+    if file.suffix == ".pkl":
+        return _from_meta(file)
     found = file if file.is_file() else model_file(name, "tokenizer.json")
     if found is None:
         raise UserError(f"{name} has no tokenizer.json. Give --tokenizer chars, bytes, gpt2, bpe, or a model with one.")
@@ -265,6 +335,18 @@ def named_tokenizer(name: str) -> Tokenizer:
         return load_tokenizer(config.parent)
     end = settings.get("eos_token")
     return HuggingFace(name, definition, end["content"] if isinstance(end, dict) else end)
+
+
+def _from_meta(file: Path) -> Tokenizer:
+    """nanoGPT's meta.pkl. Only characters can be encoded from what it holds."""
+    meta = read_pickle(file)
+    if not isinstance(meta, dict) or not isinstance(size := meta.get("vocab_size"), int) or size < 1:
+        raise UserError(f"{file} has no vocab_size. Make it again with nanoGPT's prepare.py.")
+    stored = meta.get("itos") or {}
+    symbols = [stored.get(token) for token in range(size)] if isinstance(stored, dict) else list(stored)
+    if all(isinstance(symbol, str) and len(symbol) == 1 for symbol in symbols) and len(set(symbols)) == size:
+        return Characters("chars", _without_merges(map(str, symbols), None, {"type": "Fuse"}))
+    return Numbers.of(size)
 
 
 def _code_points(text: str) -> Ids:

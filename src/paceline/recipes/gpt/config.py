@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from paceline.core.config import Config, Sampling, check_range
@@ -51,6 +52,10 @@ class GptConfig(TextOptions, Config):
 
     block: Literal["modern", "gpt2"] = "modern"
     """modern has rotary positions, RMSNorm, QK-norm, squared ReLU and a token shift; gpt2 is GPT-2's own."""
+    bias: bool = True
+    """The gpt2 block: give its linear layers and norms biases."""
+    gelu: Literal["tanh", "exact"] = "tanh"
+    """The gpt2 block: GPT-2's approximation, or the exact function that nanoGPT uses."""
     layers: int = 4
     """How many blocks."""
     heads: int = 4
@@ -63,6 +68,10 @@ class GptConfig(TextOptions, Config):
     """Dropout on the embedding, the attention weights and each branch's output."""
     embedding_rows: int | None = None
     """The model's vocabulary, where it has to be larger than the tokeniser's."""
+    random_windows: bool = False
+    """Train on windows at random offsets, in place of ones that tile the text."""
+    take_over: bool = False
+    """With --init-from a ckpt.pt of nanoGPT's: also go on from its step and its optimizer's state."""
 
     optimizer: Literal["adamw", "muon"] = "muon"
     """With muon, the blocks' matrices use Muon and everything else AdamW."""
@@ -88,7 +97,11 @@ class GptConfig(TextOptions, Config):
 
     @classmethod
     def pretrained(cls, source: str) -> dict[str, Any]:
-        """The shape and tokeniser of a Hugging Face GPT-2, and a rate and a batch for fine-tuning it."""
+        """The shape and tokeniser of a Hugging Face GPT-2, or of a ckpt.pt, and a rate and a batch for fine-tuning."""
+        if Path(source).is_file():
+            from paceline.recipes.gpt import nanogpt
+
+            return nanogpt.settings(source) | {"optimizer": "adamw", "lr": 1e-4, "batch_size": 4}
         file = model_file(source, "config.json")
         theirs = json.loads(file.read_bytes()) if file else {}
         if theirs.get("model_type") != "gpt2":
@@ -96,7 +109,7 @@ class GptConfig(TextOptions, Config):
                 f"--init-from {source} is neither a paceline run nor a Hugging Face GPT-2. Give one of those."
             )
         usual = {
-            "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+            "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu"),
             "layer_norm_epsilon": (1e-5,),
             "n_inner": (None, 4 * theirs["n_embd"]),
             "scale_attn_weights": (True,),
@@ -111,6 +124,7 @@ class GptConfig(TextOptions, Config):
         values = {"block": "gpt2", "optimizer": "adamw", "lr": 1e-4, "embedding_rows": theirs["vocab_size"]}
         values |= {"layers": theirs["n_layer"], "heads": theirs["n_head"], "width": theirs["n_embd"]}
         values |= {"context": theirs["n_positions"], "batch_size": 4}
+        values |= {"gelu": "exact" if theirs.get("activation_function") == "gelu" else "tanh"}
         if source in cls.presets or not model_file(source, "tokenizer.json"):
             return values | ({"tokenizer": "gpt2"} if theirs["vocab_size"] == 50257 else {})
         return values | {"tokenizer": source}

@@ -3,20 +3,21 @@
 The weights have the names that Hugging Face gives them.
 """
 
+import functools
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.recipes.gpt.config import GptConfig
 from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
 
 
-def _linear(inputs: int, outputs: int, std: float) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
+def _linear(inputs: int, outputs: int, std: float, bias: bool) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=std)
-    nn.init.zeros_(layer.bias)
+    if bias:
+        nn.init.zeros_(layer.bias)
     return layer
 
 
@@ -25,15 +26,18 @@ class Block(nn.Module):
         super().__init__()
         width, self.heads = config.width, config.heads
         small = 0.02 / math.sqrt(2 * config.layers)  # keeps the sum of all the branches at one size
-        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn = nn.ModuleDict({"c_attn": _linear(width, 3 * width, 0.02), "c_proj": _linear(width, width, small)})
-        self.mlp = nn.ModuleDict({"c_fc": _linear(width, 4 * width, 0.02), "c_proj": _linear(4 * width, width, small)})
+        linear = functools.partial(_linear, bias=config.bias)
+        self.ln_1 = nn.LayerNorm(width, bias=config.bias)
+        self.ln_2 = nn.LayerNorm(width, bias=config.bias)
+        self.attn = nn.ModuleDict({"c_attn": linear(width, 3 * width, 0.02), "c_proj": linear(width, width, small)})
+        self.mlp = nn.ModuleDict({"c_fc": linear(width, 4 * width, 0.02), "c_proj": linear(4 * width, width, small)})
+        self.gelu = nn.GELU("tanh" if config.gelu == "tanh" else "none")
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, cache: Cache | None) -> Tensor:
         queries, keys, values = self.attn["c_attn"](self.ln_1(x)).unflatten(2, (3, self.heads, -1)).unbind(2)
         x = x + self.dropout(self.attn["c_proj"](attend(queries, keys, values, self.dropout.p * self.training, cache)))
-        return x + self.dropout(self.mlp["c_proj"](F.gelu(self.mlp["c_fc"](self.ln_2(x)), approximate="tanh")))
+        return x + self.dropout(self.mlp["c_proj"](self.gelu(self.mlp["c_fc"](self.ln_2(x)))))
 
 
 class Body(nn.Module):
@@ -42,7 +46,7 @@ class Body(nn.Module):
         self.wte = nn.Embedding.from_pretrained(torch.randn(vocabulary, config.width) * 0.02, freeze=False)
         self.wpe = nn.Embedding.from_pretrained(torch.randn(config.context, config.width) * 0.02, freeze=False)
         self.h = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.ln_f = nn.LayerNorm(config.width)
+        self.ln_f = nn.LayerNorm(config.width, bias=config.bias)
 
 
 class Gpt2(LanguageModel):

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 
 from paceline.core.errors import UserError
@@ -30,6 +31,9 @@ def export_gpt2(model: Gpt2, config: GptConfig, end_id: int | None, folder: Path
         name: (weight.T if name.endswith(_TRANSPOSED) else weight).detach().contiguous()
         for name, weight in model.named_parameters()
     }
+    if not config.bias:  # their model always has them
+        layers = [name for name in weights if not name.endswith(("wte.weight", "wpe.weight"))]
+        weights |= {name.replace(".weight", ".bias"): torch.zeros(weights[name].size(-1)) for name in layers}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     theirs = {
         "model_type": "gpt2",
@@ -39,7 +43,7 @@ def export_gpt2(model: Gpt2, config: GptConfig, end_id: int | None, folder: Path
         "n_embd": config.width,
         "n_layer": config.layers,
         "n_head": config.heads,
-        "activation_function": "gelu_new",
+        "activation_function": "gelu_new" if config.gelu == "tanh" else "gelu",
         "layer_norm_epsilon": 1e-5,
         "tie_word_embeddings": True,
         **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), config.dropout),

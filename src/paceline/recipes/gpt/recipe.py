@@ -1,5 +1,6 @@
 """The `gpt` recipe: next-token prediction on raw or prepared text."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +17,12 @@ from paceline.data.text.corpus import Corpus, Windows
 from paceline.data.text.decode import read_text
 from paceline.data.text.options import TextOptions
 from paceline.data.text.prepare import prepare_text
-from paceline.data.text.tokenizer import Tokenizer, has_tokenizer, named_tokenizer
+from paceline.data.text.shards import LLAMA_VOCABULARY, META, Shards, has_shards, has_wide_ids
+from paceline.data.text.tokenizer import Gpt2 as Gpt2Tokenizer
+from paceline.data.text.tokenizer import Numbers, Tokenizer, has_tokenizer, named_tokenizer
 from paceline.data.text.tokens import PADDING
+from paceline.recipes.checkpoint_files import Progress, copy_weights
+from paceline.recipes.gpt import nanogpt
 from paceline.recipes.gpt.config import GptConfig, GptSampling
 from paceline.recipes.gpt.generate import generate
 from paceline.recipes.gpt.gpt2 import Gpt2
@@ -26,15 +31,26 @@ from paceline.recipes.gpt.layers import LanguageModel
 from paceline.recipes.gpt.modern import ModernGpt
 from paceline.recipes.tokenized import TokenizedRecipe
 
+_LEARNT = ("chars", "bpe")
+
 
 class Gpt(TokenizedRecipe):
     config: GptConfig = GptConfig()
 
+    def inherit_tokenizer(self) -> None:
+        if self.config.init_from and not has_tokenizer(self.assets) and self.config.tokenizer not in _LEARNT:
+            named_tokenizer(self.config.tokenizer).save(self.assets)  # the data must match it
+
     def prepare_data(self, *, new_run: bool) -> None:
-        name = self.config.tokenizer
-        if new_run and self.config.init_from and not has_tokenizer(self.assets) and name not in ("chars", "bpe"):
-            named_tokenizer(name).save(self.assets)  # a pretrained model's, which the data must match
-        inherited = has_tokenizer(self.assets)
+        if new_run:
+            self.inherit_tokenizer()
+        name, inherited = self.config.tokenizer, has_tokenizer(self.assets)
+        if folder := self.in_place(has_shards):
+            if not inherited:
+                _tokenizer_of_shards(folder, name).save(self.assets)
+            if (folder / META).is_file():
+                self.check_tokenizer(named_tokenizer(str(folder / META)), folder)
+            return
         super().prepare_data(new_run=new_run)
         if not inherited and is_prepared(Path(self.config.data or "")) and self.tokenizer.name != name:
             say(f"Note: the data was prepared with the tokeniser {self.tokenizer.name}, so the run uses that one.")
@@ -44,7 +60,11 @@ class Gpt(TokenizedRecipe):
         prepare_text([data], self.data_cache, options, tokenizer=tokenizer, overwrite=overwrite)
 
     def data(self, split: str) -> Windows:
-        windows = Corpus(self.prepared_folder()).windows(split, self.config.context)
+        if folder := self.in_place(has_shards):
+            shards = Shards(folder, split, self.config.embedding_rows or self.tokenizer.size)
+            windows = Windows(shards, 0, shards.count, self.config.context, shards.fingerprint())
+        else:
+            windows = Corpus(self.prepared_folder()).windows(split, self.config.context)
         if split == "train" and not len(windows):
             raise UserError(
                 f"The training split has {windows.stop} of the {windows.tokens.count:,} tokens, and needs 2. Give more"
@@ -52,7 +72,7 @@ class Gpt(TokenizedRecipe):
             )
         if split == "valid" and windows.stop - windows.start == 1:
             say("Note: the validation split has 1 token and needs 2, so there is none. Raise --valid-share.")
-        return windows
+        return dataclasses.replace(windows, anywhere=self.config.random_windows and split == "train")
 
     def eval_data(self) -> list[Any]:
         self.prepare_data(new_run=True)
@@ -84,10 +104,18 @@ class Gpt(TokenizedRecipe):
     def load_pretrained(self, model: LanguageModel, source: str) -> None:
         if not isinstance(model, Gpt2):
             raise UserError(f"{source} has GPT-2's block. Leave out --block {self.config.block}.")
-        load_gpt2(model, source)
+        if Path(source).is_file():
+            copy_weights(model, nanogpt.weights(source, model.context), source)
+        else:
+            load_gpt2(model, source)
+
+    def progress(self, source: str) -> Progress:
+        return nanogpt.progress(source, self.config.context)
 
     def sample(self, model: LanguageModel, options: GptSampling) -> Iterator[str]:
         tokenizer = self.tokenizer
+        if isinstance(tokenizer, Numbers) and tokenizer.name == "gpt2":  # it was trained without a network
+            tokenizer = named_tokenizer("gpt2")
         prompt = read_text(Path(options.input)) if options.input else options.prompt or ""
         if unknown := tokenizer.unknown(prompt):
             raise UserError(f"The model has never seen {', '.join(map(repr, unknown))}. Leave that out of the prompt.")
@@ -105,3 +133,17 @@ class Gpt(TokenizedRecipe):
         else:
             shape = {name: getattr(self.config, name) for name in ("block", "layers", "heads", "width", "context")}
             write_json(folder / "config.json", {"format": 1, **shape, "vocab_size": model.lm_head.out_features})
+
+
+def _tokenizer_of_shards(folder: Path, name: str) -> Tokenizer:
+    """Shards don't name theirs. Without meta.pkl or --tokenizer, it is the one that their makers use."""
+    if (folder / META).is_file() or name not in (*_LEARNT, "gpt2"):
+        return named_tokenizer(str(folder / META) if (folder / META).is_file() else name)
+    if has_wide_ids(folder):
+        say("Note: these are Llama 3's tokens. To sample text and not ids, name its --tokenizer.")
+        return Numbers.of(LLAMA_VOCABULARY)
+    try:
+        return named_tokenizer("gpt2")
+    except UserError:
+        say("Note: GPT-2's tokeniser can't be downloaded here. Training doesn't need it, and sample will try again.")
+        return Numbers.of(Gpt2Tokenizer.size, "gpt2")

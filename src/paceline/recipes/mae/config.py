@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 from paceline.core.config import Sampling, check_range
@@ -137,7 +138,11 @@ class MaeConfig(ImageConfig):
 
     @classmethod
     def pretrained(cls, source: str) -> dict[str, Any]:
-        """The shape of a Hugging Face ViTMAE."""
+        """The shape of a Hugging Face ViTMAE, or of a .pth from the original repository."""
+        if Path(source).is_file():
+            from paceline.recipes.mae import original
+
+            return original.settings(source)
         file = model_file(source, "config.json")
         theirs = json.loads(file.read_bytes()) if file else {}
         if theirs.get("model_type") != "vit_mae":

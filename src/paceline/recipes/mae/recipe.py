@@ -23,6 +23,7 @@ from paceline.recipes.images.recipe import ImageRecipe, in_pieces, output_paths,
 from paceline.recipes.mae.config import MaeConfig, MaeEvaluation, MaeSampling
 from paceline.recipes.mae.huggingface import export_vit_mae, load_vit_mae
 from paceline.recipes.mae.model import MaskedAutoencoder
+from paceline.recipes.mae.original import load_original
 from paceline.recipes.mae.probe import probe_accuracies
 
 _MASKING = 2  # keeps these draws apart from the crop's
@@ -75,7 +76,7 @@ class Mae(ImageRecipe):
         return [*model.blocks, *model.decoder_blocks]
 
     def load_pretrained(self, model: MaskedAutoencoder, source: str) -> None:
-        load_vit_mae(model, source)
+        (load_original if Path(source).is_file() else load_vit_mae)(model, source)
 
     def export(self, model: MaskedAutoencoder, folder: Path) -> None:
         export_vit_mae(model, folder)

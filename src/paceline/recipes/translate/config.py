@@ -1,6 +1,7 @@
 """The flags and presets of `translate`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from paceline.core.config import Config, Sampling, check_range
@@ -14,6 +15,8 @@ class TranslateSampling(Sampling):
     """Hypotheses to keep for each sentence; the run's own by default."""
     length_penalty: float | None = None
     """The run's own by default."""
+    listing: Literal["words", "pieces", "bleu"] | None = None
+    """--input is a binarised split, as FOLDER/test: print fairseq-generate's lines in words or pieces, or only BLEU."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -23,6 +26,8 @@ class TranslateSampling(Sampling):
             raise UserError(
                 "There is nothing to translate. Give --prompt TEXT, or --input FILE with one sentence a line."
             )
+        if self.listing and self.input is None:
+            raise UserError("--listing needs a binarised split. Give it as --input FOLDER/test.")
         if self.count != 1:
             raise UserError("Beam search gives one translation for each sentence. Leave out --count.")
 
@@ -66,6 +71,10 @@ class TranslateConfig(ParallelOptions, Config):
     """Normalise before each branch, and at the end of each stack; or after each sum."""
     share_embeddings: bool = True
     """Use one matrix for the source, the target and the output."""
+    share_output: bool = False
+    """With --no-share-embeddings: still use one matrix for the target and the output."""
+    attention_bias: bool = False
+    """Give the attention's projections biases, as fairseq does and NVIDIA's Transformer doesn't."""
     zero_init: bool = False
     """Start each branch's output at zero, which speeds up a short pre-norm run."""
     dropout: float = 0.1
@@ -82,6 +91,10 @@ class TranslateConfig(ParallelOptions, Config):
     """A translation's log-probability is divided by its length to this power."""
     target_bleu: float | None = None
     """Finish at the first validation that reaches this sacreBLEU."""
+    batch_pairs: int | None = None
+    """With --batch-tokens: the most pairs in a step."""
+    take_over: bool = False
+    """With --init-from a checkpoint of fairseq's: also go on from its step and its optimizer's state."""
 
     batch_tokens: int | None = 40960
     """Tokens in a step, over all ranks together and with padding, in place of --batch-size."""
@@ -101,9 +114,18 @@ class TranslateConfig(ParallelOptions, Config):
     def __post_init__(self) -> None:
         Config.__post_init__(self)
         ParallelOptions.__post_init__(self)
-        check_range(self, 1, names="ffn heads encoder_layers decoder_layers beam")
+        check_range(self, 1, names="ffn heads encoder_layers decoder_layers beam batch_pairs")
         check_range(self, 4, names="width")
         check_range(self, 0, names="length_penalty target_bleu")
         check_range(self, 0, 1, names="dropout attention_dropout relu_dropout label_smoothing")
         if self.width % self.heads or self.width % 2:
             raise UserError(f"--width is {self.width}, but must be even and a multiple of the {self.heads} heads.")
+
+    @classmethod
+    def pretrained(cls, source: str) -> dict[str, Any]:
+        """The shape and the languages of a checkpoint of fairseq's or NVIDIA's."""
+        if not Path(source).is_file():
+            raise UserError(f"--init-from {source} is neither a paceline run nor a checkpoint file. Give one of those.")
+        from paceline.recipes.translate import fairseq
+
+        return fairseq.settings(source)

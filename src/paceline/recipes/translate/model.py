@@ -1,9 +1,10 @@
-"""The Transformer of "Attention Is All You Need", with fairseq's conventions and no biases in attention.
+"""The Transformer of "Attention Is All You Need", with fairseq's conventions.
 
 The decoder starts from the end token. While translating it runs one position at a time, with several hypotheses
 for each sentence; those attend to the source as so many queries, so the source's keys are never copied.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -70,10 +71,10 @@ class Layer(nn.Module):
     def __init__(self, config: TranslateConfig, *, cross: bool) -> None:
         super().__init__()
         width, zero, self.config = config.width, config.zero_init, config
-        self.qkv, self.out = _linear(width, width, stacked=3), _linear(width, width, zero=zero)
+        square = functools.partial(_linear, width, width, bias=config.attention_bias)
+        self.qkv, self.out = square(stacked=3), square(zero=zero)
         if cross:
-            self.cross_q, self.cross_kv = _linear(width, width), _linear(width, width, stacked=2)
-            self.cross_out = _linear(width, width, zero=zero)
+            self.cross_q, self.cross_kv, self.cross_out = square(), square(stacked=2), square(zero=zero)
         self.up, self.down = _linear(width, config.ffn, bias=True), _linear(config.ffn, width, bias=True, zero=zero)
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + cross))
         self.dropout, self.relu_dropout = Dropout(config.dropout), Dropout(config.relu_dropout)
@@ -115,16 +116,18 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: TranslateConfig, vocabulary: int, end: int) -> None:
+    def __init__(
+        self, config: TranslateConfig, vocabulary: int, end: int, source_vocabulary: int | None = None
+    ) -> None:
         super().__init__()
         self.width, self.end = config.width, end
 
-        def matrix() -> nn.Parameter:
-            return nn.Parameter(torch.randn(vocabulary, config.width) / math.sqrt(config.width))
+        def matrix(rows: int = vocabulary) -> nn.Parameter:
+            return nn.Parameter(torch.randn(rows, config.width) / math.sqrt(config.width))
 
-        self.source_embedding = matrix()
+        self.source_embedding = matrix(source_vocabulary or vocabulary)
         self.target_embedding = self.source_embedding if config.share_embeddings else matrix()
-        self.output = self.source_embedding if config.share_embeddings else matrix()
+        self.output = self.target_embedding if config.share_embeddings or config.share_output else matrix()
         self.encoder = nn.ModuleList(Layer(config, cross=False) for _ in range(config.encoder_layers))
         self.decoder = nn.ModuleList(Layer(config, cross=True) for _ in range(config.decoder_layers))
         self.encoder_norm, self.decoder_norm = (

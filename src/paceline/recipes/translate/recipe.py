@@ -16,20 +16,23 @@ from paceline.core.errors import UserError, require
 from paceline.core.files import read_record, write_json
 from paceline.core.values import part_of
 from paceline.data.budget import BudgetSweep, Packing
+from paceline.data.parallel.binarised import Binarised, BinarisedPairs, is_binarised
 from paceline.data.parallel.options import ParallelOptions
-from paceline.data.parallel.pairs import PairBatch, Pairs, decode_sentence, encode_sentences, padded
+from paceline.data.parallel.pairs import PairBatch, Pairs, charged_lengths, decode_sentence, encode_sentences, padded
 from paceline.data.parallel.prepare import prepare_parallel
 from paceline.data.prepared import finished_manifest, is_prepared
 from paceline.data.text.lines import read_lines
-from paceline.data.text.tokenizer import Tokenizer
+from paceline.data.text.tokenizer import Dictionary, Tokenizer, has_tokenizer
 from paceline.data.text.tokens import PADDING
+from paceline.recipes.checkpoint_files import Progress, copy_weights
 from paceline.recipes.tokenized import TokenizedRecipe
+from paceline.recipes.translate import fairseq
 from paceline.recipes.translate.config import TranslateConfig, TranslateSampling
+from paceline.recipes.translate.listing import listing
 from paceline.recipes.translate.model import Transformer
-from paceline.recipes.translate.search import beam_search, length_limits
+from paceline.recipes.translate.search import SEARCH_TOKENS, beam_search, length_limits
 
 _LINES_AT_ONCE = 4096  # sorted by length together
-_SEARCH_TOKENS = 8192  # source tokens in one search, times the beam
 _LONGEST_INPUT = 1024
 _LANGUAGES = "languages.json"
 _SHAPE = ("width", "ffn", "heads", "encoder_layers", "decoder_layers", "norm", "share_embeddings")
@@ -40,9 +43,16 @@ class Translate(TokenizedRecipe):
 
     def prepare_data(self, *, new_run: bool) -> None:
         require("sacrebleu", "Scoring translations")  # now, and not at the first validation
-        super().prepare_data(new_run=new_run)
+        if not (binarised := self._binarised()):
+            if not has_tokenizer(self.assets) and Path(self.config.init_from or "").is_file():
+                raise UserError(f"{self.config.init_from} has no vocabulary. Give its binarised directory as --data.")
+            super().prepare_data(new_run=new_run)
+        elif not has_tokenizer(self.assets):
+            binarised.dictionary().save(self.assets)
         if new_run:  # prepared data knows its languages, even where the flags don't
-            options = finished_manifest(self.prepared_folder(), "parallel")["options"]
+            options = (
+                binarised._asdict() if binarised else finished_manifest(self.prepared_folder(), "parallel")["options"]
+            )
             write_json(
                 self.assets / _LANGUAGES, {"format": 1, "source": options["source"], "target": options["target"]}
             )
@@ -58,10 +68,31 @@ class Translate(TokenizedRecipe):
         stored = read_record(file, 1)
         return dataclasses.replace(options, source=stored["source"], target=stored["target"])
 
-    def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool) -> None:
-        prepare_parallel([data], self.data_cache, self._options(), tokenizer=tokenizer, overwrite=overwrite)
+    def _binarised(self) -> Binarised | None:
+        if not (folder := self.in_place(is_binarised)):
+            return None
+        options = self._options()
+        return Binarised.open(folder, options.source, options.target)
 
-    def data(self, split: str) -> Pairs:
+    def _split(self, binarised: Binarised, split: str, max_length: int | None = None) -> BinarisedPairs:
+        if binarised.dictionary().digest() != self.tokenizer.digest():
+            raise UserError(f"{binarised.folder} has other dictionaries than this model. Binarise it with the model's.")
+        pairs = binarised.pairs(split, max_length)
+        if pairs.left_out:
+            say(f"Note: training pairs with over {max_length} tokens on a side are left out: {pairs.left_out:,}.")
+        return pairs
+
+    def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool, test_only: bool = False) -> None:
+        if isinstance(tokenizer, Dictionary):
+            raise UserError(f"This model reads binarised directories, and {data} is not one. Give --data one.")
+        options = self._options()
+        prepare_parallel(
+            [data], self.data_cache, options, tokenizer=tokenizer, overwrite=overwrite, test_only=test_only
+        )
+
+    def data(self, split: str) -> Pairs | BinarisedPairs:
+        if binarised := self._binarised():
+            return self._split(binarised, split, self.config.max_length if split == "train" else None)
         folder, ours = self.prepared_folder(), self._options()
         theirs = finished_manifest(folder, "parallel")["options"]
         for side, language in (("source", ours.source), ("target", ours.target)):
@@ -73,16 +104,35 @@ class Translate(TokenizedRecipe):
         return Pairs(folder, split)
 
     def eval_data(self) -> list[Any]:
+        if binarised := self._binarised():
+            return [self._split(binarised, split) for split in ("train", "valid", "test")]
         if not is_prepared(Path(data := self.config.data or "")):
-            prepare_parallel([data], self.data_cache, self._options(), tokenizer=self.tokenizer, test_only=True)
+            self.prepare_raw(data, self.tokenizer, overwrite=False, test_only=True)
         return [self.data("train"), self.data("valid")]
 
     def lengths(self, dataset: Pairs) -> Any:
-        return dataset.lengths
+        return charged_lengths(dataset.lengths, self.config.batch_tokens, self.config.batch_pairs)
 
     def model(self) -> Transformer:
-        assert self.tokenizer.end_id is not None
-        return Transformer(self.config, self.tokenizer.size, self.tokenizer.end_id)
+        tokenizer = self.tokenizer
+        assert tokenizer.end_id is not None
+        if not isinstance(tokenizer, Dictionary):
+            return Transformer(self.config, tokenizer.size, tokenizer.end_id)
+        if self.config.share_embeddings and not tokenizer.is_joined:
+            raise UserError("The two languages have their own dictionaries. Give --no-share-embeddings.")
+        return Transformer(self.config, tokenizer.size, tokenizer.end_id, tokenizer.source_size)
+
+    def load_pretrained(self, model: Transformer, source: str) -> None:
+        weights = fairseq.weights(source)
+        if (rows := len(weights["output"])) != self.tokenizer.size:
+            raise UserError(
+                f"{source} has {rows:,} target symbols, and the dictionary has {self.tokenizer.size:,}."
+                " Give the binarised directory that it was trained on."
+            )
+        copy_weights(model, weights, source)
+
+    def progress(self, source: str) -> Progress:
+        return fairseq.progress(source)
 
     def loss(self, model: Transformer, batch: PairBatch) -> Tensor:
         smoothing = self.config.label_smoothing if model.training else 0.0
@@ -99,12 +149,17 @@ class Translate(TokenizedRecipe):
 
     def predict(self, model: Transformer, batch: PairBatch) -> list[tuple[str, str]]:
         hypotheses = self._translate(model, batch.source, self.config.beam, self.config.length_penalty)
-        references = [decode_sentence(self.tokenizer, ids) for ids in batch.target.tolist()]
+        if isinstance(self.tokenizer, Dictionary):
+            references = [self.tokenizer.spell(ids, reference=True) for ids in batch.target.tolist()]
+        else:
+            references = [decode_sentence(self.tokenizer, ids) for ids in batch.target.tolist()]
         return list(zip(hypotheses, references, strict=True))
 
     def score(self, predictions: list[tuple[str, str]]) -> dict[str, float]:
         hypotheses, references = zip(*predictions, strict=True)
-        return {"bleu": require("sacrebleu", "Scoring translations").corpus_bleu(hypotheses, [references]).score}
+        options = Dictionary.SCORING if isinstance(self.tokenizer, Dictionary) else {}
+        bleu = require("sacrebleu", "Scoring translations").corpus_bleu(hypotheses, [references], **options)
+        return {"bleu": bleu.score}
 
     def done(self, scores: dict[str, Any]) -> bool:
         return self.config.target_bleu is not None and scores["bleu"] >= self.config.target_bleu
@@ -112,14 +167,28 @@ class Translate(TokenizedRecipe):
     def sample(self, model: Transformer, options: TranslateSampling) -> Iterator[str]:
         beam = options.beam or self.config.beam
         penalty = self.config.length_penalty if options.length_penalty is None else options.length_penalty
+        if options.listing:
+            return self._listing(model, Path(options.input or ""), beam, penalty, options.listing)
         lines = read_lines(Path(options.input)) if options.input else iter((options.prompt or "").split("\n"))
+        return self._translations(model, lines, beam, penalty)
+
+    def _listing(self, model: Transformer, split: Path, beam: int, penalty: float, style: str) -> Iterator[str]:
+        options = self._options()
+        if not (pairs := self._split(Binarised.open(split.parent, options.source, options.target), split.name)):
+            raise UserError(f"{split.parent} has no split {split.name} from {options.source}. Name one that it has.")
+        assert isinstance(self.tokenizer, Dictionary)
+        return listing(model, self.tokenizer, pairs, split.name, beam, penalty, style)
+
+    def _translations(self, model: Transformer, lines: Iterator[str], beam: int, penalty: float) -> Iterator[str]:
         while chunk := [line.strip() for line in itertools.islice(lines, _LINES_AT_ONCE)]:
+            if isinstance(self.tokenizer, Dictionary) and (unknown := self.tokenizer.unknown(" ".join(chunk)).total()):
+                say(f"Note: {unknown:,} words aren't in the dictionary. Tokenise the text as the training data was.")
             sentences = encode_sentences(self.tokenizer, chunk)
             if cut := sum(len(ids) > _LONGEST_INPUT for ids in sentences):
                 say(f"Note: lines translated only up to their first {_LONGEST_INPUT} tokens: {cut}.")
                 sentences = [ids[:-1][: _LONGEST_INPUT - 1] + ids[-1:] for ids in sentences]
             translations: dict[int, str] = {}
-            for indices, _ in BudgetSweep(Packing(list(map(len, sentences)), max(1, _SEARCH_TOKENS // beam)), seed=0):
+            for indices, _ in BudgetSweep(Packing(list(map(len, sentences)), max(1, SEARCH_TOKENS // beam)), seed=0):
                 source = torch.from_numpy(padded([sentences[index] for index in indices])).to(model.output.device)
                 translations.update(zip(indices.tolist(), self._translate(model, source, beam, penalty), strict=True))
             yield "".join(f"{translations[index]}\n" for index in range(len(chunk)))
@@ -130,5 +199,5 @@ class Translate(TokenizedRecipe):
 
     def export(self, model: Transformer, folder: Path) -> None:
         shutil.copytree(self.assets, folder, dirs_exist_ok=True)
-        shape = {name: getattr(self.config, name) for name in _SHAPE}
+        shape = {name: getattr(self.config, name) for name in (*_SHAPE, "share_output", "attention_bias")}
         write_json(folder / "config.json", {"format": 1, **shape, "vocab_size": self.tokenizer.size})

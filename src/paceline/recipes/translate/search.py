@@ -10,6 +10,8 @@ from torch import Tensor
 
 from paceline.recipes.translate.model import Past, Transformer
 
+SEARCH_TOKENS = 8192  # source tokens in one search, times the beam
+
 
 def length_limits(source: Tensor) -> Tensor:
     return 2 * (source >= 0).sum(1) + 10

@@ -1,0 +1,1 @@
+"""Other tools' command lines, each translated into one of ours. Nothing here trains."""

@@ -1,0 +1,115 @@
+"""`--from-env`: the variables of a diffusion trainer that is configured by its environment. Flags win over them."""
+
+import math
+import os
+from typing import Any
+
+from paceline.compat.command import Command, flags, ranks, split_flags
+from paceline.core.config import flag
+from paceline.core.errors import UserError
+from paceline.core.run import Run
+from paceline.core.values import field_types
+from paceline.engine.remote import local_run
+from paceline.launch.ranks import launched_place
+from paceline.recipes.diffusion.config import DiffusionConfig
+
+_BATCH, _EPOCHS, _PROFILED = 128, 1, "1-3"
+_ALSO_SET_BY = {"epochs": "steps"}
+
+
+def train(arguments: list[str]) -> Command:
+    if arguments[:1] != ["diffusion"]:
+        raise UserError("--from-env is for the diffusion recipe. Write: paceline train diffusion --from-env")
+    command, rest = _begin(), arguments[1:]
+    gpus, cores = _number("GPUS", 1), _number("CPUS", 1)
+    world = ranks(int(procs) if (procs := _flag_value(rest, "procs") or "").isdecimal() else gpus)
+    execution = {"procs": None if launched_place() else gpus, "device": _device()}
+    execution |= {"workers": cores and max(1, cores // world), "profile": _PROFILED if _number("PERF") else None}
+    if run := _stored_run():
+        fixed, rest = _experiment_flags(rest)
+        given = [*fixed, *(name for name in ("BS", "DS") if os.environ.get(name))]
+        command.without_effect(given, {"the experiment of RUN is fixed": " ".join(given)})
+        length = _extended(local_run(run, _flag_value(rest, "out")), command)
+        command.words = ["resume", run, *rest, *_unless_given({"steps": length} | execution, rest)]
+        return command
+    experiment = {"batch_size": (_number("BS", 1) or _BATCH) * world, "limit": _number("DS") or None}
+    experiment["epochs"] = _number("EPOCHS", 1) or _EPOCHS
+    if _number("WANDB") or (_number("WANDB") is None and os.environ.get("WANDB_API_KEY")):
+        execution |= {"wandb": _project(), "wandb_checkpoints": True}
+    elif _number("WANDB") is None:
+        command.notes.append("W&B is off, because neither WANDB=1 nor WANDB_API_KEY is set.")
+    command.words = ["train", *arguments, *_unless_given(experiment | execution, rest)]
+    return command
+
+
+def sample(arguments: list[str]) -> Command:
+    command = _begin()
+    command.without_effect(os.environ, {"sampling doesn't train": "BS DS EPOCHS GPUS CPUS PERF"})
+    if not arguments or arguments[0].startswith("-"):
+        if not (run := _stored_run()):
+            raise UserError("There is no run to sample. Set RUN to its W&B id, or name its folder after sample.")
+        arguments = [run, *arguments]
+    else:
+        command.without_effect(os.environ, {"the command names a run": "RUN"})
+    command.words = ["sample", *arguments, *_unless_given({"device": _device()}, arguments)]
+    return command
+
+
+def _extended(run: Run, command: Command) -> int | None:
+    """A finished run gets EPOCHS more."""
+    record = run.record()
+    if max(run.saved_steps(), default=0) < record["steps"]:
+        command.without_effect(os.environ, {"RUN is unfinished, and goes on to its end": "EPOCHS"})
+        return None
+    samples = (_number("EPOCHS", 1) or _EPOCHS) * record["data"]["train"]["samples"]
+    return record["steps"] + math.ceil(samples / record["config"]["batch_size"])
+
+
+def _experiment_flags(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The flags that `resume` doesn't take, and the arguments without them."""
+    names = {"preset", *field_types(DiffusionConfig)} - {"data", "steps"}
+    found, others = split_flags(arguments, names)
+    return [word.partition("=")[0] for word in found if word.startswith("--")], others
+
+
+def _begin() -> Command:
+    command = Command()
+    if _number("LOG"):
+        command.notes.append("LOG has no effect: every step is recorded, for paceline show and diagnose.")
+    return command
+
+
+def _number(name: str, least: int = 0) -> int | None:
+    if not (text := os.environ.get(name, "").strip()):
+        return None
+    if not text.isdecimal() or int(text) < least:
+        raise UserError(f"{name} is {text}, but must be a whole number of at least {least}.")
+    return int(text)
+
+
+def _device() -> str | None:
+    if len(forced := [name for name in ("CUDA", "MPS", "CPU") if _number(name)]) > 1:
+        raise UserError(f"{' and '.join(forced)} each force a device. Unset all but one.")
+    return forced[0].lower() if forced else None
+
+
+def _project() -> str:
+    return "/".join(filter(None, (os.environ.get("WANDB_ENTITY"), os.environ.get("WANDB_PROJECT") or "diffusion")))
+
+
+def _stored_run() -> str | None:
+    return f"wandb://{_project()}/{os.environ['RUN']}" if os.environ.get("RUN") else None
+
+
+def _flag_value(arguments: list[str], name: str) -> str | None:
+    """What follows a flag, which is empty for a last word; None if it isn't there."""
+    words = [*(part for word in arguments for part in word.split("=", 1)), ""]
+    names = [word.replace("_", "-") for word in words]
+    return words[names.index(flag(name)) + 1] if flag(name) in names else None
+
+
+def _unless_given(values: dict[str, Any], arguments: list[str]) -> list[str]:
+    def is_given(name: str) -> bool:
+        return any(_flag_value(arguments, each) is not None for each in (name, _ALSO_SET_BY.get(name, f"no_{name}")))
+
+    return flags({name: value for name, value in values.items() if not is_given(name)})

@@ -1,0 +1,127 @@
+"""The flags of fairseq's commands and of NVIDIA's Transformer: honoured, without effect, or refused by name."""
+
+import argparse
+import ast
+import re
+from typing import Any, NoReturn
+
+from paceline.core.errors import UserError
+from paceline.core.values import suggestion
+
+SWITCH, NUMBERS, OPTIONAL = "switch", "numbers", "optional"
+# By what each takes, the flags with their other spellings.
+Flags = dict[Any, str]
+
+_LANGUAGES = "--source-lang|-s --target-lang|-t --task --flavor"
+TRAIN: Flags = {
+    str: f"{_LANGUAGES} --arch|-a --optimizer --lr-scheduler --criterion --save-dir --restore-file"
+    " --finetune-from-model --train-subset --valid-subset --activation-fn --wandb-project",
+    int: "--seed --max-tokens --max-sentences|--batch-size --max-epoch|--max-epochs|--me --max-update|--mu"
+    " --warmup-updates --max-source-positions --max-target-positions --distributed-world-size --num-workers"
+    " --save-interval --save-interval-updates --validate-interval --validate-interval-updates"
+    " --keep-interval-updates --keep-last-epochs --beam --encoder-layers --decoder-layers"
+    " --encoder-embed-dim --decoder-embed-dim --encoder-ffn-embed-dim --decoder-ffn-embed-dim"
+    " --encoder-attention-heads --decoder-attention-heads",
+    float: "--adam-eps --clip-norm --warmup-init-lr --min-lr|--stop-min-lr --dropout --attention-dropout"
+    " --relu-dropout|--activation-dropout --weight-decay|--wd --label-smoothing --target-bleu --lenpen",
+    NUMBERS: "--lr|--learning-rate --adam-betas --update-freq",
+    SWITCH: "--share-all-embeddings --share-decoder-input-output-embed --encoder-normalize-before"
+    " --decoder-normalize-before --amp --fp16|--memory-efficient-fp16 --bf16|--memory-efficient-bf16 --cpu"
+    " --online-eval --eval-bleu --reset-optimizer --checkpoint-activations --no-epoch-checkpoints",
+}
+GENERATE: Flags = {
+    str: f"{_LANGUAGES} --path --gen-subset --results-path",
+    int: "--beam --nbest",
+    float: "--lenpen",
+    OPTIONAL: "--remove-bpe|--post-process",
+    SWITCH: "--cpu --quiet",
+}
+# By the reason, flags that change nothing. Those that end in = take a value.
+_SHARED = {
+    "paceline logs every step in its own form": "--log-interval= --log-format= --no-progress-bar --stat-file="
+    " --tensorboard-logdir= --log-file=",
+    "these kernels are chosen by torch": "--fuse-layer-norm --fuse-dropout-add --fuse-relu-dropout",
+    "the ranks meet as their launcher says": "--distributed-init-method= --distributed-backend= --distributed-port="
+    " --distributed-rank= --device-id= --ddp-backend= --distributed-no-spawn --find-unused-parameters"
+    " --enable-parallel-backward-allred-opt --parallel-backward-allred-opt-threshold=",
+    "an index shows its own format": "--dataset-impl=",
+    "padding changes no result": "--left-pad-source= --left-pad-target= --pad-sequence="
+    " --required-batch-size-multiple=",
+    "every sentence is translated, however long": "--skip-invalid-size-inputs-valid-test",
+    "a translation has at most twice the source's tokens, plus 10": "--max-len-a= --max-len-b= --min-len=",
+    "the search ends when no hypothesis can win": "--no-early-stop",
+    "BLEU is cased, and over the data's own tokens": "--test-cased-bleu --sacrebleu --scoring= --sentencepiece",
+}
+TRAIN_IGNORED = _SHARED | {
+    "weights stay in float32, and the loss scale adapts": "--amp-level= --fp16-init-scale= --fp16-scale-window="
+    " --fp16-scale-tolerance= --min-loss-scale=",
+    "validation is batched as training is": "--max-tokens-valid= --max-sentences-valid= --batch-size-valid=",
+    "validation joins word pieces, and searches with --beam and --lenpen": "--remove-bpe=? --eval-bleu-args="
+    " --eval-bleu-detok= --eval-bleu-detok-args= --eval-bleu-remove-bpe=? --eval-bleu-print-samples",
+    "the best checkpoint is the one with the lowest validation loss": "--best-checkpoint-metric="
+    " --maximize-best-checkpoint-metric --keep-best-checkpoints=",
+    "a run always saves, so that it can resume": "--no-save --no-last-checkpoints --no-save-optimizer-state",
+    "the order of the data and the rate follow from the step": "--reset-dataloader --reset-meters --reset-lr-scheduler",
+}
+GENERATE_IGNORED = _SHARED | {
+    "the search sizes its own batches, in float32": "--max-tokens= --max-sentences= --batch-size= --num-workers="
+    " --fp16 --amp --amp-level= --max-source-positions= --max-target-positions=",
+    "beam search draws nothing at random": "--seed=",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, honoured: Flags, ignored: dict[str, str]) -> None:
+        about = "Flags without a description are honoured. Any that isn't listed is refused."
+        super().__init__(f"paceline fairseq {command}", description=about, allow_abbrev=False)
+        self.add_argument("data", metavar="DATA", help="a binarised directory")
+        self._known: list[str] = []
+        for kind, names in honoured.items():
+            for name in names.split():
+                self._add(name.split("|"), kind)
+        for reason, names in ignored.items():
+            for name, equals, optional in (word.partition("=") for word in names.split()):
+                self._add([name], OPTIONAL if optional else str if equals else SWITCH, f"no effect: {reason}")
+
+    def _add(self, spellings: list[str], kind: Any, about: str | None = None) -> None:
+        options: dict[Any, dict[str, Any]] = {
+            SWITCH: {"action": "store_true"},
+            NUMBERS: {"nargs": "+", "type": _numbers, "metavar": "N"},
+            OPTIONAL: {"nargs": "?", "const": "@@ ", "metavar": "X"},
+        }
+        chosen = options.get(kind, {"type": kind, "metavar": "X" if kind is str else "N"})
+        self.add_argument(*spellings, dest=spellings[0], default=argparse.SUPPRESS, help=about, **chosen)
+        self._known += spellings
+
+    def given(self, arguments: list[str]) -> dict[str, Any]:
+        """The flags that were given, each under its first spelling; and "data"."""
+        for name in (word.partition("=")[0] for word in arguments if re.match(r"--?[a-z]", word)):
+            if name not in (*self._known, "-h", "--help"):
+                near = suggestion(name, self._known)
+                remedy = near if near.startswith("Did") else "Leave it out, or see --help."
+                raise UserError(f"{self.prog} doesn't support {name}. {remedy}")
+        given = vars(self.parse_args(_numbers_joined(arguments)))
+        return {name: value[0] if isinstance(value, list) else value for name, value in given.items()}
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def _numbers_joined(arguments: list[str]) -> list[str]:
+    """So that `--adam-betas 0.9 0.997` is one value, as `--adam-betas '(0.9, 0.997)'` is, and DATA may follow it."""
+    takes_numbers, words = re.split(r"[ |]", TRAIN[NUMBERS]), list[str]()
+    for word in arguments:
+        name, equals, _ = (words[-1] if words else "").partition("=")
+        if name in takes_numbers and (not equals or re.fullmatch(r"[0-9.e-]+", word)):
+            words[-1] += ("," if equals else "=") + word
+        else:
+            words.append(word)
+    return words
+
+
+def _numbers(text: str) -> tuple[float, ...]:
+    try:
+        value = ast.literal_eval(text)
+        return tuple(map(float, value)) if isinstance(value, list | tuple) else (float(value),)
+    except (SyntaxError, ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"{text} is not a number or a list of them") from None

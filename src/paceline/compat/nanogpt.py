@@ -1,0 +1,209 @@
+"""nanoGPT's train.py and sample.py, as `train gpt` and `sample`."""
+
+from pathlib import Path
+from typing import Any
+
+from paceline.compat.command import Command, flags, settings_of
+from paceline.compat.nanogpt_keys import SAMPLE, TRAIN, read_keys
+from paceline.core.errors import UserError
+from paceline.core.run import Run
+from paceline.core.summary import best_validation, summarize
+from paceline.data.prepared import is_prepared
+from paceline.data.text.shards import META, has_shards, has_wide_ids
+from paceline.engine.process import import_torch
+
+_CHECKPOINT, _SEED, _PADDED_VOCABULARY = "ckpt.pt", 1337, 50304
+_PRETRAINED = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
+_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_SHAPE = {"layers": "n_layer", "heads": "n_head", "width": "n_embd", "bias": "bias"}
+# The keys behind each of our settings. A run that is resumed keeps the settings whose keys aren't given.
+_KEYS = {
+    "data": "dataset",
+    "dropout": "dropout",
+    "batch_size": "batch_size gradient_accumulation_steps",
+    "steps": "max_iters",
+    "lr": "learning_rate",
+    "betas": "beta1 beta2",
+    "weight_decay": "weight_decay",
+    "clip": "grad_clip",
+    "schedule": "decay_lr",
+    "warmup": "warmup_iters",
+    "decay_steps": "lr_decay_iters",
+    "lr_floor": "min_lr",
+    "micro_batch": "batch_size",
+    "eval_every": "eval_interval",
+    "save_every": "eval_interval always_save_checkpoint",
+}
+_WITHOUT_EFFECT = {
+    "validation scores the whole split": "eval_iters",
+    "every step is logged": "log_interval",
+    "the device decides it": "backend",
+}
+
+
+def train(arguments: list[str]) -> Command:
+    command = Command()
+    given = read_keys(arguments, TRAIN, command.notes)
+    keys = TRAIN | given
+    run, origin = Run(keys["out_dir"]), _origin(keys, "scratch", "resume")
+    command.without_effect(given, _WITHOUT_EFFECT)
+    if origin != "scratch":
+        command.without_effect(given, {f"init_from={origin} decides the shape": " ".join(_SHAPE.values())})
+    if keys["eval_only"]:
+        command.words = _evaluation(keys, given, run)
+        return command
+    experiment, execution = _training(keys), _execution(keys, given, command)
+    if origin == "resume" and settings_of(run):
+        stated = {name for name, sources in _KEYS.items() if given.keys() & sources.split()}
+        experiment = {name: value for name, value in experiment.items() if name in stated}
+        execution = {name: value for name, value in execution.items() if name in stated or name not in _KEYS}
+        done = run.saved_steps()[-1]
+    else:
+        model, done = _model(keys, run)
+        experiment = {"data": _data(keys)} | model | experiment
+        done = run.saved_steps()[-1] if settings_of(run) else done
+    stored_length = run.record()["steps"] if settings_of(run) else keys["max_iters"]
+    length = experiment.get("steps", stored_length)
+    if done and done >= length and not _has_work_left(run, length):
+        command.notes = [
+            f"{run} has done {done} iterations and max_iters is {length}, so there is nothing to do. max_iters counts"
+            f" from the start of training. To go on, raise it and the decay with it: --max_iters={2 * done}"
+            f" --lr_decay_iters={2 * done}"
+        ]
+        return command
+    if experiment.get("decay_steps") and keys["lr_decay_iters"] < length:
+        command.notes.append(f"the rate is min_lr from iteration {keys['lr_decay_iters']} on. See lr_decay_iters.")
+    command.train("gpt", run, experiment, execution)
+    return command
+
+
+def sample(arguments: list[str]) -> Command:
+    command = Command()
+    given = read_keys(arguments, SAMPLE, command.notes)
+    keys = SAMPLE | given
+    run, origin, start = Run(keys["out_dir"]), _origin(keys, "resume"), keys["start"]
+    command.without_effect(given, {"sampling runs uncompiled, in float32": "dtype compile"})
+    values = {"count": keys["num_samples"], "tokens": keys["max_new_tokens"], "device": _device(given)}
+    values |= {name: keys[name] for name in ("temperature", "top_k", "seed")}
+    if start.startswith("FILE:"):
+        values["input"] = start.removeprefix("FILE:")
+    elif start != "<|endoftext|>":  # with no prompt, that token is where we start
+        values["prompt"] = start
+    if origin == "resume" and settings_of(run):
+        command.words = ["sample", str(run), *flags(values | {"checkpoint": _kept_step(run)})]
+    else:
+        source = str(_checkpoint(run)) if origin == "resume" else origin
+        command.words = ["sample", "gpt", "--init-from", source, *flags(values)]
+    return command
+
+
+def export(arguments: list[str]) -> Command:
+    """Write a run as DEST/ckpt.pt. No native command does that."""
+    if len(arguments) != 2 or any(word.startswith("-") for word in arguments):
+        raise UserError("Name the run and a folder for ckpt.pt: paceline nanogpt export RUN DEST")
+    import_torch()
+    from paceline.compat.nanogpt_export import export_run
+
+    return Command(notes=export_run(Run(arguments[0]), Path(arguments[1])))
+
+
+def _origin(keys: dict[str, Any], *own: str) -> str:
+    if keys["init_from"] not in (*own, *_PRETRAINED):
+        raise UserError(f"init_from is {keys['init_from']}, but must be one of: {', '.join((*own, *_PRETRAINED))}.")
+    return keys["init_from"]
+
+
+def _checkpoint(run: Run) -> Path:
+    if not (file := Path(run.name, _CHECKPOINT)).is_file():
+        raise UserError(f"{run} holds neither {_CHECKPOINT} nor a run with a checkpoint. Check out_dir.")
+    return file
+
+
+def _data(keys: dict[str, Any]) -> str:
+    folder = Path("data", keys["dataset"])
+    if not has_shards(folder) and not is_prepared(folder):
+        raise UserError(f"{folder} has no train.bin. Check dataset, and run its prepare.py first.")
+    return str(folder)
+
+
+def _model(keys: dict[str, Any], run: Run) -> tuple[dict[str, Any], int]:
+    """The model's settings, and the iterations that it has done."""
+    fixed = {"seed": _SEED, "optimizer": "adamw", "random_windows": True}
+    if keys["init_from"] in _PRETRAINED:
+        return fixed | {"init_from": keys["init_from"], "context": min(keys["block_size"], TRAIN["block_size"])}, 0
+    if keys["init_from"] == "resume":
+        import_torch()
+        from paceline.recipes.gpt.nanogpt import read
+
+        theirs = read(file := str(_checkpoint(run)))
+        context = min(keys["block_size"], theirs["model_args"]["block_size"])
+        return fixed | {"init_from": file, "take_over": True, "context": context}, theirs.get("iter_num", 0)
+    if Path(run.name, _CHECKPOINT).is_file() and not run.exists():
+        raise UserError(f"{run} holds a {_CHECKPOINT}. Give --init_from=resume to go on from it, or another out_dir.")
+    shape = {ours: keys[name] for ours, name in _SHAPE.items()} | {"context": keys["block_size"]}
+    folder = Path(_data(keys))
+    if not (folder / META).is_file() and not is_prepared(folder) and not has_wide_ids(folder):
+        shape["embedding_rows"] = _PADDED_VOCABULARY
+    return fixed | {"block": "gpt2", "gelu": "exact"} | shape, 0
+
+
+def _training(keys: dict[str, Any]) -> dict[str, Any]:
+    lr, length = keys["learning_rate"], keys["max_iters"]
+    values = {"data": str(Path("data", keys["dataset"])), "dropout": keys["dropout"], "steps": length, "lr": lr}
+    values |= {"batch_size": keys["batch_size"] * keys["gradient_accumulation_steps"], "clip": keys["grad_clip"]}
+    values |= {"betas": (keys["beta1"], keys["beta2"]), "weight_decay": keys["weight_decay"]}
+    if not keys["decay_lr"]:
+        return values | {"schedule": "constant", "warmup": 0}
+    if keys["min_lr"] > lr:
+        raise UserError(f"min_lr is {keys['min_lr']}, above the learning_rate of {lr}. Lower it.")
+    # Its rate peaks one update after its warm-up, and ours in the last update of ours.
+    values |= {"schedule": "cosine", "warmup": keys["warmup_iters"] + 1, "lr_floor": keys["min_lr"] / lr if lr else 0.0}
+    return values | {"decay_steps": None if keys["lr_decay_iters"] == length else keys["lr_decay_iters"]}
+
+
+def _execution(keys: dict[str, Any], given: dict[str, Any], command: Command) -> dict[str, Any]:
+    """Unless they are given, the device, the number format and compiling are chosen by measuring."""
+    values = {"micro_batch": keys["batch_size"], "eval_every": keys["eval_interval"], "device": _device(given)}
+    values["save_every"] = keys["eval_interval"] if keys["always_save_checkpoint"] else 0
+    values["precision"] = _precision(given)
+    if keys["device"] == "cpu":
+        command.without_effect(given, {"as in nanoGPT, a CPU computes in float32": "dtype"})
+    if "compile" in given:
+        values["compile"] = "on" if keys["compile"] else "off"
+    if keys["wandb_log"]:
+        return values | {"wandb": keys["wandb_project"], "wandb_name": keys["wandb_run_name"]}
+    return values
+
+
+def _evaluation(keys: dict[str, Any], given: dict[str, Any], run: Run) -> list[str]:
+    values = {"device": _device(given), "precision": _precision(given), "micro_batch": keys["batch_size"]}
+    if keys["init_from"] == "resume" and settings_of(run):
+        return ["eval", str(run), *flags(values | {"checkpoint": _kept_step(run)})]
+    if keys["init_from"] == "scratch":
+        raise UserError("eval_only has no weights to score. Give --init_from=resume, or a GPT-2's name.")
+    model, _ = _model(keys, run)
+    model = {"init_from": model["init_from"], "context": model["context"], "data": _data(keys)}
+    return ["eval", "gpt", *flags(model | values)]
+
+
+def _device(given: dict[str, Any]) -> str | None:
+    device = given.get("device")
+    if device not in (None, "cpu", "cuda", "cuda:0", "mps"):
+        raise UserError(f"device is {device}, but must be cpu, cuda or mps. Pick a GPU with CUDA_VISIBLE_DEVICES.")
+    return device and device.removesuffix(":0")
+
+
+def _precision(given: dict[str, Any]) -> str | None:
+    if given.get("dtype", "float32") not in _PRECISIONS:
+        raise UserError(f"dtype is {given['dtype']}, but must be one of: {', '.join(_PRECISIONS)}.")
+    return "fp32" if given.get("device") == "cpu" else _PRECISIONS.get(given.get("dtype", ""))
+
+
+def _kept_step(run: Run) -> str | None:
+    """Without always_save_checkpoint, nanoGPT's one checkpoint is the best."""
+    return "best" if not run.last_attempt().get("execution", {}).get("save_every") and best_validation(run) else None
+
+
+def _has_work_left(run: Run, length: int) -> bool:
+    """A run that has been extended since this length, or whose last validation is still owed."""
+    return bool(settings_of(run)) and length in run.record()["lengths"] and summarize(run)["state"] != "finished"

@@ -1,0 +1,229 @@
+"""Sign_LLaVA's training and generation, as `train sign` and `sample`."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from paceline.compat import signllava_yaml as keys
+from paceline.compat.command import Command, flags, ranks, settings_of
+from paceline.compat.signllava_yaml import STREAMS, TASKS, read_arguments, section
+from paceline.core.errors import UserError
+from paceline.core.run import Run
+from paceline.data.clips.index import ClipIndex
+from paceline.data.clips.layouts import annotation_files
+from paceline.recipes.sign.config import SCRATCH
+
+Given = dict[str, Any]
+
+_SCHEDULES: dict[str, dict[str, Any]] = {
+    "linear": {"schedule": "wsd", "decay_share": 1.0},
+    "cosine": {"schedule": "cosine"},
+    "constant": {"schedule": "constant", "warmup": 0},
+    "constant_with_warmup": {"schedule": "constant"},
+}
+_STRATEGIES = ("no", "steps", "epoch")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "TrainingArguments.lr_scheduler_type": tuple(_SCHEDULES),
+    "TrainingArguments.optim": ("adamw_torch", "adamw_torch_fused", "adamw_hf"),
+    "TrainingArguments.bits": (4, 16, 32),
+    "TrainingArguments.quant_type": ("nf4",),
+    "TrainingArguments.lora_bias": ("none",),
+    "TrainingArguments.lora_weight_path": ("",),
+    "TrainingArguments.report_to": ("none", "tensorboard", "wandb", "all"),
+    **{f"TrainingArguments.{name}_strategy": _STRATEGIES for name in ("evaluation", "eval", "save")},
+    "GenerateArguments.do_sample": (False,),
+    "SignDataArguments.prepared_predicted_context": (False,),
+    "SignDataArguments.on_the_fly_predicted_context": (False,),
+}
+_WINDOWS = {"context_window": "context_window_size", "prelude_window": "prelude_window_size"}
+
+
+def train(arguments: list[str]) -> Command:
+    command, given = Command(), _read(arguments, keys.TRAIN)
+    training, data = section(given, "TrainingArguments"), section(given, "SignDataArguments")
+    command.without_effect(training, keys.TRAINING_IGNORED)
+    run = Run(_needed(given, "TrainingArguments.output_dir"))
+    folder, streams = Path(_needed(given, "SignDataArguments.data_dir")), _streams(data)
+    files = annotation_files(folder)
+    if "train" not in files:
+        raise UserError(f"{folder} has no annotation.train.json. Check data_dir.")
+    for split, ours in (("train", "train"), ("dev", "valid")):
+        if (named := data.get(f"annotation_path.{split}")) and folder / named != files.get(ours):
+            raise UserError(
+                f"annotation_path.{split} is {named}. Put that file in data_dir as annotation.{split}.json."
+            )
+        if ours in files:
+            _check_features(data, folder, files[ours], streams, split)
+    index = ClipIndex(files["train"], streams)
+    experiment = {"data": str(folder), "streams": streams, "paraphrases": data.get("use_paraphrases", False)}
+    experiment |= {ours: data.get(theirs, 0) for ours, theirs in _WINDOWS.items()}
+    experiment |= (
+        _model(given, command) | _projectors(given, index, run) | _tasks(given, command) | _optimizer(training)
+    )
+    micro_batch, accumulated = (
+        training.get("per_device_train_batch_size", 8),
+        training.get("gradient_accumulation_steps", 1),
+    )
+    if min(micro_batch, accumulated) < 1:
+        raise UserError("per_device_train_batch_size and gradient_accumulation_steps must be at least 1.")
+    experiment["batch_size"] = micro_batch * accumulated * ranks()
+    command.keep(run, experiment, "batch_size")
+    epoch = math.ceil(len(index.clips) / experiment["batch_size"])
+    steps = max(0, training.get("max_steps", 0)) or math.ceil(training.get("num_train_epochs", 3) * epoch)
+    warmup = training.get("warmup_steps") or math.ceil(training.get("warmup_ratio", 0) * steps)
+    experiment |= {"steps": steps, "warmup": warmup, "warmup_from": 0.0}
+    experiment |= _SCHEDULES[training.get("lr_scheduler_type", "linear")]
+    if "warmup_ratio" in training:
+        command.keep(run, experiment, "warmup")
+    command.train("sign", run, experiment, {"micro_batch": micro_batch} | _execution(training, steps, epoch))
+    return command
+
+
+def generate(arguments: list[str]) -> Command:
+    command, given = Command(), _read(arguments, keys.GENERATE)
+    own, data = section(given, "GenerateArguments"), section(given, "SignDataArguments")
+    command.without_effect(own, keys.GENERATE_IGNORED)
+    sections = {key.partition(".")[0] for key in given}
+    command.without_effect(sections, {"the run knows its model": "LoraArguments SignModelArguments"})
+    command.without_effect(sections, {"generation translates": "SignMultiTaskArguments SignMultiTaskEvalArguments"})
+    command.without_effect(data, {"generation has no targets": "use_paraphrases"})
+    run = Run(_needed(given, "GenerateArguments.model_path"))
+    if not (stored := settings_of(run)):
+        raise UserError(f"model_path {run} is not a run with a checkpoint. Give the output_dir of signllava train.")
+    for ours, theirs in _WINDOWS.items():
+        if data.get(theirs, stored.get(ours)) != stored.get(ours):
+            raise UserError(f"{theirs} is {data[theirs]}, but the run learnt with {stored.get(ours)}. Give that.")
+    folder, file = Path(data.get("data_dir", stored["data"])), None
+    if named := next(filter(None, (data.get(f"annotation_path{split}") for split in ("", ".test", ".dev"))), None):
+        file = folder / named if (folder / named).is_file() else Path(named)
+    if any(name.startswith("visual_features.") for name in data):
+        streams = _streams(data)
+        if stored["streams"] and list(streams) != stored["streams"]:
+            raise UserError(f"The run learnt from {', '.join(stored['streams'])}. Set enable_input for just those.")
+        if file:
+            _check_features(data, folder, file, streams, "test")
+    values = {"input": file, "checkpoint": own.get("checkpoint_num"), "beam": own.get("num_beams")}
+    values |= {"max_answer": own.get("max_new_tokens")}
+    values |= {"out": Path(run.name, own["generate_des"])} if "generate_des" in own else {}
+    command.words = ["sample", str(run), *flags(values)]
+    return command
+
+
+def _read(arguments: list[str], known: keys.Keys) -> Given:
+    given = read_arguments(arguments, known)
+    for key, choices in _CHOICES.items():
+        if given.get(key, choices[0]) not in choices:
+            raise UserError(f"{key}: {given[key]} is not supported. Give {' or '.join(map(repr, choices))}.")
+    return given
+
+
+def _needed(given: Given, key: str) -> str:
+    if not given.get(key):
+        raise UserError(f"{key} is missing. Add it to the --yaml_args file.")
+    return given[key]
+
+
+def _streams(data: Given) -> tuple[str, ...]:
+    if not (streams := tuple(name for name in STREAMS if data.get(f"visual_features.{name}.enable_input"))):
+        raise UserError("No stream has enable_input. Set it for one under SignDataArguments.visual_features.")
+    return streams
+
+
+def _check_features(data: Given, folder: Path, annotations: Path, streams: tuple[str, ...], split: str) -> None:
+    """Streams are found by their files' names, so a path that names another file can't be followed."""
+    for stream in streams:
+        key, name = f"visual_features.{stream}.{split}", f"metadata_{stream}.{annotations.stem.rpartition('.')[2]}.json"
+        if key in data:
+            path = Path(os.path.abspath(folder / data[key]))  # noqa: PTH100
+            if path.name != name or annotations.absolute().parent not in path.parents[:3]:
+                raise UserError(f"{key} is {data[key]}. Put that file beside {annotations.name} as {stream}/{name}.")
+
+
+def _model(given: Given, command: Command) -> dict[str, Any]:
+    model, training = section(given, "ModelArguments"), section(given, "TrainingArguments")
+    command.without_effect(model, keys.MODEL_IGNORED)
+    values: dict[str, Any] = {"llm": _needed(given, "ModelArguments.model_name_or_path")}
+    lora, bits = training.get("lora_enable", False), training.get("bits", 16)
+    if values["llm"] != SCRATCH:
+        if not lora and model.get("tune_mm_mlp_adapter") is False and not model.get("freeze_backbone"):
+            raise UserError(
+                "Training the whole language model is not supported. Set tune_mm_mlp_adapter or lora_enable."
+            )
+        halved = training.get("bf16") or training.get("fp16")
+        values |= {"stage": 2 if lora else 1, "bits": 32 if bits == 16 and not halved else bits}
+    if lora:
+        values |= {"lora_rank": training.get("lora_r", 64), "lora_alpha": training.get("lora_alpha", 16.0)}
+        values |= {"lora_dropout": training.get("lora_dropout", 0.05)}
+    if model.get("freeze_embed_tokens") is False:
+        command.notes.append("freeze_embed_tokens has no effect: of the embeddings, only the two video markers train.")
+    if bits == 4 and training.get("double_quant") is False:
+        command.notes.append("double_quant has no effect: 4 bits always use it.")
+    return values | {"max_length": training.get("model_max_length", 512)}
+
+
+def _projectors(given: Given, index: ClipIndex, run: Run) -> dict[str, Any]:
+    projectors = section(given, "SignModelArguments.projectors")
+    for stream, width in index.widths.items():
+        if projectors.get(f"{stream}.dim", width) != width:
+            raise UserError(
+                f"projectors.{stream}.dim is {projectors[f'{stream}.dim']}, but the data's is {width}. Give that."
+            )
+    kinds = {projectors.get(f"{stream}.projector_type", "mlp2x_gelu") for stream in index.streams}
+    if len(kinds) > 1:
+        raise UserError(
+            f"projector_type is {' and '.join(sorted(kinds))}, and one kind serves all streams. Choose one."
+        )
+    values = {"projector": kinds.pop()}
+    if (earlier := projectors.get("pretrained_projector_ckpt")) and not settings_of(run):
+        # The path may go on as DeepSpeed's would, into a checkpoint's folder.
+        if not (found := next((path for path in (Path(earlier), *Path(earlier).parents) if Run(path).exists()), None)):
+            raise UserError(
+                f"pretrained_projector_ckpt {earlier} is not in a paceline run, and DeepSpeed's files aren't read."
+                " Train stage 1 with signllava train, and give its output_dir."
+            )
+        values["init_from"] = str(found)
+    return values
+
+
+def _tasks(given: Given, command: Command) -> dict[str, Any]:
+    if any(section(given, "SignMultiTaskEvalArguments").get(f"{task}.sample_weight") for task in TASKS[1:]):
+        command.notes.append("SignMultiTaskEvalArguments has no effect: validation always translates.")
+    tasks = section(given, "SignMultiTaskArguments") or {"translation.sample_weight": 1.0}
+    weights = tuple(tasks.get(f"{task}.sample_weight", 0.0) for task in TASKS)
+    return {"task_weights": weights, "max_words": tasks.get("multi_word_present.max_num_words", 5)}
+
+
+def _optimizer(training: Given) -> dict[str, Any]:
+    """With the defaults of transformers' Trainer."""
+    return {
+        "seed": training.get("seed", 42),
+        "lr": training.get("learning_rate", 5e-5),
+        "projector_lr": training.get("mm_projector_lr"),
+        "betas": (training.get("adam_beta1", 0.9), training.get("adam_beta2", 0.999)),
+        "eps": training.get("adam_epsilon", 1e-8),
+        "weight_decay": training.get("weight_decay", 0.0),
+        "clip": training.get("max_grad_norm", 1.0),
+        "label_smoothing": training.get("label_smoothing_factor", 0.0),
+    }
+
+
+def _execution(training: Given, steps: int, epoch: int) -> dict[str, Any]:
+    def every(strategy: str, interval: float) -> int:
+        return {"no": 0, "epoch": epoch, "steps": math.ceil(interval * steps if interval < 1 else interval)}[strategy]
+
+    validation = training.get("eval_strategy") or (training.get("evaluation_strategy", "no"))
+    values = {
+        "eval_every": every(validation, training.get("eval_steps", 500)),
+        "save_every": every(training.get("save_strategy", "steps"), training.get("save_steps", 500)),
+        "keep": training.get("save_total_limit"),
+        "workers": training.get("dataloader_num_workers"),
+        "precision": next((name for name in ("bf16", "fp16") if training.get(name)), "fp32"),
+        "device": "cpu" if training.get("use_cpu") or training.get("no_cuda") else None,
+        "compile": {True: "on", False: "off", None: None}[training.get("torch_compile")],
+        "recompute": training.get("gradient_checkpointing"),
+        "deepspeed": training.get("deepspeed"),
+    }
+    if training.get("report_to") in ("wandb", "all"):
+        values |= {"wandb": os.environ.get("WANDB_PROJECT", "huggingface"), "wandb_name": training.get("run_name")}
+    return values

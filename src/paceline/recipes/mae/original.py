@@ -1,0 +1,45 @@
+"""The .pth checkpoints of the original repository, whose weights have the names of ours."""
+
+import math
+from typing import Any
+
+from paceline.core.console import say
+from paceline.core.errors import UserError
+from paceline.core.pickles import unwrapped
+from paceline.recipes.checkpoint_files import copy_weights, read_checkpoint
+from paceline.recipes.mae.model import MaskedAutoencoder
+
+_KIND = "a checkpoint from MAE's pretraining"
+_HEADS = {768: 12, 1024: 16, 1280: 16}  # by the width: no weight shows them
+
+
+def settings(source: str) -> dict[str, Any]:
+    checkpoint = read_checkpoint(source, _KIND)
+    weights, theirs = checkpoint["model"], unwrapped(checkpoint.get("args")) or {}
+    for name in ("patch_embed.proj.weight", "pos_embed", "blocks.0.mlp.fc1.weight", "norm.weight"):
+        if name not in weights:
+            raise UserError(f"{source} has no {name}, so it is not {_KIND}. Give one of those.")
+
+    def depth(stack: str) -> int:
+        return len({name.split(".")[1] for name in weights if name.startswith(f"{stack}.")})
+
+    width, _, patch, _ = weights["patch_embed.proj.weight"].shape
+    size = patch * math.isqrt(weights["pos_embed"].size(1) - 1)
+    values = {"width": width, "patch": patch, "layers": depth("blocks"), "image_size": size, "crop_room": size // 7}
+    values |= {"mlp_ratio": len(weights["blocks.0.mlp.fc1.weight"]) / width}
+    if width in _HEADS:
+        values |= {"heads": _HEADS[width], "decoder_heads": 16}
+    else:
+        say(f"Note: {source} is not one of the published sizes, so check --heads and --decoder-heads.")
+    if "mask_token" in weights:
+        values |= {"decoder_width": weights["mask_token"].size(2), "decoder_layers": depth("decoder_blocks")}
+    names = {"mask_ratio": "mask_ratio", "normalize_pixels": "norm_pix_loss"}
+    return values | {ours: theirs[name] for ours, name in names.items() if name in theirs}
+
+
+def load_original(model: MaskedAutoencoder, source: str) -> None:
+    weights = read_checkpoint(source, _KIND)["model"]
+    if "mask_token" not in weights:
+        say(f"Note: {source} holds only an encoder, so the decoder starts fresh.")
+        weights |= {name: value for name, value in model.state_dict().items() if name.startswith(("decoder_", "mask_"))}
+    copy_weights(model, weights, source)
