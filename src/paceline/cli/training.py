@@ -47,6 +47,8 @@ class Verifying(Choosing):
 class Resuming(RecipePlace):
     steps: int | None = None
     """A new length for the run, and for its schedule."""
+    decay_steps: int | None = None
+    """A new length for the schedule alone."""
     data: str | None = None
     """Where the run's data is now, if it has moved."""
     out: str | None = None
@@ -75,7 +77,7 @@ def resume_command(arguments: list[str]) -> None:
         raise
     own = given["run"]
     run = local_run(names[0], own.get("out"))
-    values = given["execution"] | {name: own[name] for name in ("steps", "data") if own.get(name) is not None}
+    values = given["execution"] | {n: own[n] for n in ("steps", "decay_steps", "data") if own.get(n) is not None}
     if is_mirror(names[0]):  # which may have been copied there from where the run last wrote
         values = {"mirror": names[0]} | values
     request = Request(source_of(run, own.get("recipe")), run.name, run.record()["preset"], values, resume=True)

@@ -83,7 +83,8 @@ def new_config(request: Request, defaults: Config) -> Config:
 
 def stored_config(defaults: Config, record: dict[str, Any]) -> Config:
     """A run's experiment, at its present length."""
-    return updated(defaults, _stored_values(defaults, record) | {"steps": record["steps"]})
+    lengths = {name: record[name] for name in ("steps", "decay_steps") if name in record}
+    return updated(defaults, _stored_values(defaults, record) | lengths)
 
 
 def resumed_config(request: Request, defaults: Config, run: Run) -> Config:

@@ -9,7 +9,7 @@ from typing import Any
 
 from paceline.core.errors import UserError
 from paceline.core.files import read_record, write_json
-from paceline.core.lock import exclusive, foreign_file
+from paceline.core.lock import LOCK, exclusive, foreign_file
 from paceline.core.schemas import RunRecord, Source, TrainedAttempt, WatchedAttempt
 from paceline.core.source import RecipeSource
 
@@ -75,12 +75,16 @@ class Run:
         return attempt
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only launch that writes here."""
+    def locked(self, *, taking_over: bool = False) -> Iterator[None]:
+        """Be the only launch that writes here. A run that takes over may lie beside the other trainer's files."""
         if not self.exists():
             if self.saved_steps():
                 raise UserError(f"{self} has checkpoints but no run.json. Restore it, or choose another --out.")
-            if other := foreign_file(self.path, ours=(self.assets.name, self.data.name)):
+            other = foreign_file(self.path, ours=(self.assets.name, self.data.name))
+            if other and taking_over:
+                claimed = () if (self.path / LOCK).exists() else (self.assets, self.data)
+                other = next((folder.name for folder in claimed if folder.exists()), None)
+            if other:
                 raise UserError(f"{self} is not a run, and holds files such as {other}. Choose another --out.")
         with exclusive(self.path):
             try:

@@ -44,6 +44,7 @@ from paceline.engine.process import keep_freed_memory, share_cores
 from paceline.engine.profiling import Profiling
 from paceline.engine.step import Learner
 from paceline.engine.supported import warn_of_unused_flags
+from paceline.engine.taking_over import take_over
 from paceline.engine.tasks import SideWork
 from paceline.launch.ranks import Place
 from paceline.launch.signals import ProfileRequest, StopRequest
@@ -61,12 +62,13 @@ def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) ->
     run, defaults, group = Run(request.out), defaults_of(recipe), Group(place)
     _require_one_job(request, group)
     with failures.explained(), ExitStack() as stack:
-        group.first(lambda: stack.enter_context(run.locked()))
+        group.first(lambda: stack.enter_context(run.locked(taking_over=bool(request.values.get("take_over")))))
         if (opened := group.first(lambda: opening.open_run(request, defaults, run))) is None:
             return
         _require_shared(run, group)
         execution = dataclasses.replace(opened.execution, procs=1 if place.scheduled else place.local_world)
         objective, splits = _build(request, recipe, defaults, run, opened, group)
+        opened = opened._replace(start=opened.start or group.first(lambda: take_over(run, recipe, objective.model)))
         if execution.recompute and not recompute(recipe, objective.model):
             say("Warning: --recompute works block by block, and this model has none. Give the recipe a blocks().")
         parallel = parallelize(objective, execution, group)

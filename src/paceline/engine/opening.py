@@ -45,8 +45,9 @@ def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
         return Opening(plain(new_config(request, defaults)), execution, 0, {}, True, last.get("memory_limit"))
     config = resumed_config(request, defaults, run)
     start = newest_sound(run) or 0
-    if request.resume and request.values.get("steps", config.steps) != config.steps:
-        config = _with_length(config, request.values["steps"], start)
+    lengths = {name: request.values[name] for name in ("steps", "decay_steps") if name in request.values}
+    if request.resume and (changed := dataclasses.replace(config, **lengths)) != config:
+        config = _with_length(config, changed, start)
     resume = f"paceline resume {shlex.quote(str(run))}"
     if start >= config.steps and last.get("state") == "finished":  # otherwise its last validation is still owed
         say(f"{run} is finished: all {config.steps} steps are done. To extend it: {resume} --steps {2 * config.steps}")
@@ -57,13 +58,13 @@ def open_run(request: Request, defaults: Config, run: Run) -> Opening | None:
     return None
 
 
-def _with_length(config: Config, steps: int, start: int) -> Config:
-    if steps <= start:
+def _with_length(config: Config, changed: Config, start: int) -> Config:
+    if (steps := changed.steps) <= start:
         raise UserError(f"--steps is {steps}, but the run has done {start}. It is the whole length: give a larger one.")
-    changed = dataclasses.replace(config, steps=steps)
+    fate = f"lasts for {changed.decay_steps}" if changed.decay_steps else "with it"
     before, after = rate_factor(config, max(start, 1)), rate_factor(changed, start + 1)
     say(
-        f"The length changes from {config.steps} to {steps} steps, and the {config.schedule} schedule with it."
+        f"The length changes from {config.steps} to {steps} steps, and the {config.schedule} schedule {fate}."
         f" The learning rate was {before:.1%} of its peak at step {max(start, 1)}, and goes on at {after:.1%}."
     )
     return changed
@@ -149,4 +150,5 @@ def record_run(
         }
         if not record["parameters"]:
             raise UserError(f"{type(recipe).__name__}.model() has no trainable parameters. Check requires_grad.")
-    run.write_record(record | {"recipe": dataclasses.asdict(request.source), "steps": config.steps})
+    lengths = {"steps": config.steps, "decay_steps": config.decay_steps}
+    run.write_record(record | {"recipe": dataclasses.asdict(request.source)} | lengths)
