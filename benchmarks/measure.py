@@ -37,3 +37,10 @@ def measure(command, parse=json.loads, **environment) -> Measured:
             sys.exit(f"{command} failed:\n{errors.read().decode()}")
         peak_mb = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
         return Measured(seconds, peak_mb, parse(output.read()))
+
+
+def step_seconds(run, skip):
+    """A run's mean time for a step, after its first `skip`."""
+    rows = map(json.loads, Path(run, "attempts/001/metrics.jsonl").read_text().splitlines())
+    times = [row["time"] for row in rows if "train" in row][skip - 1 :]
+    return (times[-1] - times[0]) / (len(times) - 1)

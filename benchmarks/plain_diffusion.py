@@ -34,10 +34,8 @@ def scaled(pixels):
     return pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
-def main(path, seconds, out):
-    torch.manual_seed(0)
-    pixels, scheduler = read_images(path), DDPMScheduler()
-    unet = UNet2DModel(
+def small_unet():
+    return UNet2DModel(
         sample_size=32,
         block_out_channels=(32, 64, 64),
         layers_per_block=1,
@@ -46,6 +44,12 @@ def main(path, seconds, out):
         norm_num_groups=8,
         attention_head_dim=None,
     )
+
+
+def main(path, seconds, out):
+    torch.manual_seed(0)
+    pixels, scheduler = read_images(path), DDPMScheduler()
+    unet = small_unet()
     optimizer, step = torch.optim.AdamW(unet.parameters()), 0
     while (spent := (time.perf_counter() - began) / seconds) < 1:
         place = step % (len(pixels) // BATCH)

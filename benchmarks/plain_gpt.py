@@ -13,31 +13,31 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-LAYERS, HEADS, WIDTH, CONTEXT, BATCH = 4, 4, 128, 64, 12
+CONTEXT, BATCH = 64, 12
 
 
 class Layer(nn.Module):
-    def __init__(self):
+    def __init__(self, heads, width):
         super().__init__()
-        self.norms = nn.ModuleList(nn.LayerNorm(WIDTH, bias=False) for _ in range(2))
-        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
-        self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH, bias=False), nn.Linear(4 * WIDTH, WIDTH, bias=False)
+        self.heads, self.norms = heads, nn.ModuleList(nn.LayerNorm(width, bias=False) for _ in range(2))
+        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
+        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x):
-        heads = (part.unflatten(2, (HEADS, -1)).transpose(1, 2) for part in self.qkv(self.norms[0](x)).chunk(3, 2))
+        heads = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in self.qkv(self.norms[0](x)).chunk(3, 2))
         x = x + self.out(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.norms[1](x))))
 
 
 class Model(nn.Module):
-    def __init__(self, vocabulary):
+    def __init__(self, vocabulary, layers=4, heads=4, width=128, context=CONTEXT):
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(CONTEXT, WIDTH)
-        self.body = nn.Sequential(*(Layer() for _ in range(LAYERS)), nn.LayerNorm(WIDTH, bias=False))
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+        self.body = nn.Sequential(*(Layer(heads, width) for _ in range(layers)), nn.LayerNorm(width, bias=False))
         for name, weight in self.named_parameters():
             if weight.dim() == 2:
                 last_of_branch = name.endswith(("out.weight", "down.weight"))
-                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * LAYERS) if last_of_branch else 0.02)
+                nn.init.normal_(weight, std=0.02 / math.sqrt(2 * layers) if last_of_branch else 0.02)
 
     def forward(self, windows):
         logits = F.linear(self.body(self.tokens(windows[:, :-1]) + self.positions.weight), self.tokens.weight)

@@ -16,7 +16,7 @@ from paceline.recipes.gpt.layers import Cache
 from paceline.recipes.gpt.modern import ModernGpt
 
 TINY = ["train", "gpt", "--preset", "tiny"]
-SHAPE = GptConfig(layers=2, heads=2, width=32, context=32)
+SHAPE = GptConfig(layers=2, heads=2, width=32, context=32, ngram_rows=97)
 
 
 def randomised(kind):

@@ -87,7 +87,7 @@ class Remote:
         found = retried(str(self), lambda: store.glob(f"{path}/{pattern}".rstrip("/"), detail=True))
         return (Remote(name if is_url(name) else f"{self._scheme}://{name}", about) for name, about in found.items())
 
-    def open(self, mode: str = "rb") -> io.BufferedReader:
+    def open(self, mode: str = "rb", buffering: int = -1) -> io.BufferedReader:
         return io.BufferedReader(_Reader(self), 2**16)
 
     def read_bytes(self) -> bytes:

@@ -1,4 +1,7 @@
-"""Starting a job, in this process or as several ranks. Nothing here imports torch, so a launcher stays light."""
+"""Starting a job, in this process or as several ranks. Nothing here imports torch, so a launcher stays light.
+
+`import paceline` leads here, so what `--help` doesn't need is imported where it is used.
+"""
 
 import copy
 import functools
@@ -14,8 +17,6 @@ from paceline.core.recipe import Recipe
 from paceline.core.request import Request, execution_for
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource, defaults_of, refuse_while_importing
-from paceline.core.summary import summarize
-from paceline.engine.remote import check_ahead, finish_mirror, with_local_out
 from paceline.launch.ranks import Place, launched_place
 from paceline.launch.signals import ProfileRequest
 
@@ -32,6 +33,9 @@ def train(
     `settings` are the flags of `paceline train`, with underscores: `batch_size=64, procs=2`. With `procs` above 1
     the recipe is pickled for each rank, and the calling script needs an `if __name__ == "__main__":` guard.
     """
+    from paceline.core.summary import summarize
+    from paceline.engine.remote import with_local_out
+
     refuse_while_importing()
     defaults, source = defaults_of(recipe), RecipeSource.of(recipe)
     request = Request(source, os.fspath(out or default_out(source, preset)), preset, settings)
@@ -44,6 +48,8 @@ def default_out(source: RecipeSource, preset: str | None) -> str:
 
 
 def run_training(request: Request, defaults: Config, load: Load) -> None:
+    from paceline.engine.remote import check_ahead, finish_mirror
+
     place, asked = launched_place(), request.values.get("procs")
     if place and asked not in (None, 1, place.local_world):
         raise UserError(f"--procs is {asked}, but a launcher has started {place.local_world} ranks here. Leave it out.")

@@ -7,6 +7,7 @@ from pathlib import Path
 from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe
 from paceline.data.prepared import is_prepared
+from paceline.data.remote import as_path
 from paceline.data.text.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from paceline.recipes.prepared import prepare_for_run, prepared_folder
 
@@ -42,7 +43,7 @@ class TokenizedRecipe(Recipe):
 
     def in_place(self, recognised: Callable[[Path], bool]) -> Path | None:
         """`--data`, if it is another tool's folder of tokens, and the run has not read it as raw text."""
-        folder = Path(self.config.data or "")
+        folder = as_path(self.config.data or "")
         return folder if self.config.data and not is_prepared(self.data_cache) and recognised(folder) else None
 
     def check_tokenizer(self, theirs: Tokenizer, folder: Path) -> None:

@@ -82,8 +82,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         pixels = self.group_norm(x).flatten(2).mT
-        parts = (to(pixels).unflatten(2, (self.heads, -1)).transpose(1, 2) for to in (self.to_q, self.to_k, self.to_v))
-        return x + self.to_out(attention(*parts)).mT.unflatten(2, x.shape[2:])
+        q, k, v = (
+            to(pixels).unflatten(2, (self.heads, -1)).transpose(1, 2) for to in (self.to_q, self.to_k, self.to_v)
+        )
+        return x + self.to_out(attention(q, k, v)).mT.unflatten(2, x.shape[2:])
 
 
 class Level(nn.Module):

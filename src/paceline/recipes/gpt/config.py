@@ -41,8 +41,8 @@ class GptConfig(TextOptions, Config):
     presets: ClassVar[dict[str, dict[str, Any]]] = {
         "tiny": {"layers": 2, "heads": 2, "width": 32, "context": 32, "batch_size": 12, "steps": 60, "lr": 0.02}
         | {"warmup": 2},
-        "char-small": {"layers": 4, "heads": 2, "width": 128, "context": 64, "batch_size": 12, "steps": 135}
-        | {"lr": 0.018, "warmup": 1, "momentum": 0.8, "betas": (0.7, 0.95), "clip": 0.0},
+        "char-small": {"layers": 2, "heads": 2, "width": 128, "ngram_rows": 3076, "context": 64, "batch_size": 12}
+        | {"steps": 100, "lr": 0.018, "warmup": 1, "momentum": 0.8, "betas": (0.7, 0.95), "clip": 0.0},
         "gpt2": _gpt2(12, 12, 768, lr=6e-4, micro_batch=8),
         "gpt2-medium": _gpt2(24, 16, 1024, lr=3e-4, micro_batch=4),
         "gpt2-large": _gpt2(36, 20, 1280, lr=2.5e-4, micro_batch=2),
@@ -66,6 +66,8 @@ class GptConfig(TextOptions, Config):
     """Tokens in a sample."""
     dropout: float = 0.0
     """Dropout on the embedding, the attention weights and each branch's output."""
+    ngram_rows: int = 0
+    """The modern block: rows of a table that embeds the last two to four tokens, which speeds up a short run."""
     embedding_rows: int | None = None
     """The model's vocabulary, where it has to be larger than the tokeniser's."""
     random_windows: bool = False
@@ -89,6 +91,7 @@ class GptConfig(TextOptions, Config):
         TextOptions.__post_init__(self)
         check_range(self, 1, names="layers heads width context embedding_rows")
         check_range(self, 0, 1, names="dropout")
+        check_range(self, 0, names="ngram_rows")
         multiple = self.heads * (2 if self.block == "modern" else 1)  # rotary positions turn pairs
         if self.width % multiple:
             raise UserError(

@@ -4,26 +4,22 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
+from torch import Tensor
 
 from paceline.core.errors import UserError
 from paceline.core.files import write_json
 from paceline.recipes.gpt.config import GptConfig
 from paceline.recipes.gpt.gpt2 import Gpt2
-from paceline.recipes.pretrained import copy_weight, stored_tensors
+from paceline.recipes.pretrained import WeightFiles
 
 _TRANSPOSED = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
 
 
-def load_gpt2(model: Gpt2, source: str) -> None:
-    missing = dict(model.transformer.named_parameters())
-    for stored, tensor in stored_tensors(source):
-        if (name := stored.removeprefix("transformer.")) not in missing:
-            continue  # the attention masks that older files hold, and the tied output layer
-        tensor = tensor.T if name.endswith(_TRANSPOSED) else tensor
-        tensor = tensor[: model.context] if name == "wpe.weight" else tensor  # a shorter context is fine
-        copy_weight(missing.pop(name), tensor, name, source)
-    if missing:
-        raise UserError(f"{source} has no {next(iter(missing))}. Leave out the flags that change the model's shape.")
+def stored_weight(files: WeightFiles, name: str, config: GptConfig) -> Tensor:
+    if (stored := name if name in files.shapes else name.removeprefix("transformer.")) not in files.shapes:
+        raise UserError(f"{config.init_from} has no {stored}. Leave out the flags that change the model's shape.")
+    tensor = files[stored].T if name.endswith(_TRANSPOSED) else files[stored]
+    return tensor[: config.context] if name.endswith("wpe.weight") else tensor  # a shorter context is fine
 
 
 def export_gpt2(model: Gpt2, config: GptConfig, end_id: int | None, folder: Path) -> None:

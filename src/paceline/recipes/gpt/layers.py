@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.recipes.attention import attention
+from paceline.recipes.vocabulary import output_loss
 
 
 class Cache:
@@ -13,7 +13,7 @@ class Cache:
 
     def __init__(self, capacity: int) -> None:
         self.length, self._capacity = 0, capacity
-        self.shifted: dict[nn.Module, Tensor] = {}  # the last position that each token shift saw
+        self.shifted: dict[nn.Module, Tensor] = {}  # the last positions that each layer which looks back has seen
 
     def extend(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         if not self.length:
@@ -36,7 +36,7 @@ class Criterion(nn.Module):
     """The output layer and the loss as one module, so that compiling can fuse them over a large vocabulary."""
 
     def forward(self, hidden: Tensor, output_weight: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(hidden, output_weight).flatten(0, 1), targets.flatten())
+        return output_loss(hidden, output_weight, targets)
 
 
 class LanguageModel(nn.Module):

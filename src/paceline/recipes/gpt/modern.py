@@ -2,7 +2,8 @@
 
 There are no biases and no gains. Each branch's output starts at zero, so the network starts as the identity. The
 token shift blends each position with the one before it, by a learnt share for each channel; without it, a short
-run spends much of its time teaching attention to look one token back.
+run spends much of its time teaching attention to look one token back. A table of hashed n-grams goes
+further the same way: it learns local spelling at once, and its weights cost no arithmetic.
 """
 
 from typing import Any
@@ -15,6 +16,7 @@ from paceline.recipes.gpt.config import GptConfig
 from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
 
 _ROTARY_BASE = 10_000
+_LONGEST_NGRAM = 4
 
 
 def norm(x: Tensor) -> Tensor:
@@ -31,6 +33,24 @@ class Shift(nn.Module):
         if cache is not None:
             previous, cache.shifted[self] = cache.shifted.get(self, previous), x[:, -1:]
         return torch.lerp(x, previous, self.share.to(x.dtype))
+
+
+class NGrams(nn.Module):
+    """The sum of a vector for each of the last two, three and four tokens, found by a hash in one table."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(rows, width))
+
+    def forward(self, tokens: Tensor, cache: Cache | None) -> Tensor:
+        recent = F.pad(tokens + 1, (_LONGEST_NGRAM - 1, 0))  # 0 stands for what came before the window
+        if cache is not None:
+            recent[:, : _LONGEST_NGRAM - 1] = cache.shifted.get(self, 0)
+            cache.shifted[self] = recent[:, 1 - _LONGEST_NGRAM :]
+        hashes = [tokens]
+        for back in range(1, _LONGEST_NGRAM):  # stored weights depend on these constants
+            hashes.append((hashes[-1] * 1_000_003 + recent[:, _LONGEST_NGRAM - 1 - back : -back]) % (2**31 - 1))
+        return F.embedding(torch.stack(hashes[1:]) % len(self.table), self.table).sum(0)
 
 
 class Block(nn.Module):
@@ -64,6 +84,7 @@ class ModernGpt(LanguageModel):
     def __init__(self, config: GptConfig, vocabulary: int) -> None:
         super().__init__(config.context)
         self.embedding = nn.Embedding(vocabulary, config.width)
+        self.ngrams = NGrams(config.ngram_rows, config.width) if config.ngram_rows else None
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.lm_head = nn.Linear(config.width, vocabulary, bias=False)
@@ -79,7 +100,8 @@ class ModernGpt(LanguageModel):
     def hidden(self, tokens: Tensor, caches: list[Cache] | None = None) -> Tensor:
         start = caches[0].length if caches else 0
         cos, sin = self.cos[start : start + tokens.size(1)], self.sin[start : start + tokens.size(1)]
-        x = self.dropout(norm(self.embedding(tokens)))
+        x = self.embedding(tokens)
+        x = self.dropout(norm(x + self.ngrams(tokens, caches[0] if caches else None) if self.ngrams else x))
         for block, cache in self.with_caches(caches):
             x = block(x, cos, sin, cache)
         return norm(x)
@@ -95,4 +117,5 @@ class ModernGpt(LanguageModel):
             {"params": named("shift"), "lr": 3 * lr, "weight_decay": 0.0},
             {"params": [self.embedding.weight], "lr": 2 * lr, "weight_decay": 0.0},
             {"params": [self.lm_head.weight], "lr": lr / 2},
+            *([{"params": [self.ngrams.table], "lr": 2 * lr}] if self.ngrams else []),
         ]

@@ -1,18 +1,23 @@
 """The `gpt` recipe: next-token prediction on raw or prepared text."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.files import write_json
+from paceline.core.run import Run
 from paceline.core.values import part_of
 from paceline.data.prepared import is_prepared
+from paceline.data.remote import as_path
 from paceline.data.text.corpus import Corpus, Windows
 from paceline.data.text.decode import read_text
 from paceline.data.text.options import TextOptions
@@ -21,17 +26,20 @@ from paceline.data.text.shards import LLAMA_VOCABULARY, META, Shards, has_shards
 from paceline.data.text.tokenizer import Gpt2 as Gpt2Tokenizer
 from paceline.data.text.tokenizer import Numbers, Tokenizer, has_tokenizer, named_tokenizer
 from paceline.data.text.tokens import PADDING
+from paceline.hardware.shapes import shapes_only
 from paceline.recipes.checkpoint_files import Progress, copy_weights
 from paceline.recipes.gpt import nanogpt
 from paceline.recipes.gpt.config import GptConfig, GptSampling
 from paceline.recipes.gpt.generate import generate
 from paceline.recipes.gpt.gpt2 import Gpt2
-from paceline.recipes.gpt.huggingface import export_gpt2, load_gpt2
+from paceline.recipes.gpt.huggingface import export_gpt2, stored_weight
 from paceline.recipes.gpt.layers import LanguageModel
 from paceline.recipes.gpt.modern import ModernGpt
+from paceline.recipes.pretrained import WeightFiles
 from paceline.recipes.tokenized import TokenizedRecipe
 
 _LEARNT = ("chars", "bpe")
+_MODELS = {"gpt2": Gpt2, "modern": ModernGpt}
 
 
 class Gpt(TokenizedRecipe):
@@ -52,7 +60,7 @@ class Gpt(TokenizedRecipe):
                 self.check_tokenizer(named_tokenizer(str(folder / META)), folder)
             return
         super().prepare_data(new_run=new_run)
-        if not inherited and is_prepared(Path(self.config.data or "")) and self.tokenizer.name != name:
+        if not inherited and is_prepared(as_path(self.config.data or "")) and self.tokenizer.name != name:
             say(f"Note: the data was prepared with the tokeniser {self.tokenizer.name}, so the run uses that one.")
 
     def prepare_raw(self, data: str, tokenizer: Tokenizer | None, *, overwrite: bool) -> None:
@@ -85,7 +93,26 @@ class Gpt(TokenizedRecipe):
                 f"The tokeniser has {self.tokenizer.size:,} ids and the model only {rows:,}."
                 " Use the model's own tokeniser, or raise --embedding-rows."
             )
-        return (Gpt2 if self.config.block == "gpt2" else ModernGpt)(self.config, rows)
+        with shapes_only() if self._starts_from_hub else nullcontext():
+            return _MODELS[self.config.block](self.config, rows)
+
+    @property
+    def _starts_from_hub(self) -> bool:
+        origin = self.config.init_from
+        return bool(origin and self.config.block == "gpt2" and not Path(origin).is_file() and not Run(origin).exists())
+
+    @functools.cached_property
+    def _files(self) -> WeightFiles:
+        return WeightFiles(self.config.init_from or "")
+
+    def weight(self, name: str) -> Tensor:
+        return stored_weight(self._files, name, self.config)
+
+    def _imagined(self) -> tuple[LanguageModel, Callable[[int], tuple[Tensor, ...]]]:
+        """For `plan` without data."""
+        config, sizes = self.config, {"chars": 256, "bpe": self.config.vocab_size, "gpt2": Gpt2Tokenizer.size}
+        rows = config.embedding_rows or sizes.get(config.tokenizer) or named_tokenizer(config.tokenizer).size
+        return _MODELS[config.block](config, rows), lambda size: torch.zeros(2, size, config.context).long().unbind()
 
     def loss(self, model: LanguageModel, batch: tuple[Tensor, Tensor]) -> Tensor:
         return model(*batch)
@@ -106,8 +133,6 @@ class Gpt(TokenizedRecipe):
             raise UserError(f"{source} has GPT-2's block. Leave out --block {self.config.block}.")
         if Path(source).is_file():
             copy_weights(model, nanogpt.weights(source, model.context), source)
-        else:
-            load_gpt2(model, source)
 
     def progress(self, source: str) -> Progress:
         return nanogpt.progress(source, self.config.context)
@@ -131,7 +156,10 @@ class Gpt(TokenizedRecipe):
         if isinstance(model, Gpt2):
             export_gpt2(model, self.config, self.tokenizer.end_id, folder)
         else:
-            shape = {name: getattr(self.config, name) for name in ("block", "layers", "heads", "width", "context")}
+            shape = {
+                name: getattr(self.config, name)
+                for name in ("block", "layers", "heads", "width", "context", "ngram_rows")
+            }
             write_json(folder / "config.json", {"format": 1, **shape, "vocab_size": model.lm_head.out_features})
 
 

@@ -77,8 +77,10 @@ class Block(nn.Module):
         self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, hidden), "fc2": nn.Linear(hidden, width)})
 
     def forward(self, x: Tensor) -> Tensor:
-        parts = self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1)).unbind(2)
-        x = x + self.attn["proj"](attention(*(part.transpose(1, 2) for part in parts)))
+        queries, keys, values = (
+            self.attn["qkv"](self.norm1(x)).unflatten(2, (3, self.heads, -1)).transpose(1, 3).unbind(2)
+        )
+        x = x + self.attn["proj"](attention(queries, keys, values))
         return x + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(x))))
 
 

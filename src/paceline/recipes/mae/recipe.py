@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import math
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +49,10 @@ class Mae(ImageRecipe):
 
     def model(self) -> MaskedAutoencoder:
         return MaskedAutoencoder(self.config)
+
+    def _imagined(self) -> tuple[MaskedAutoencoder, Callable[[int], dict[str, Tensor]]]:
+        order = torch.arange(math.prod(self.config.grid))
+        return self.model(), lambda size: self._imagined_images(size) | {"order": order.repeat(size, 1)}
 
     def loss(self, model: MaskedAutoencoder, batch: dict[str, Tensor]) -> Tensor:
         prediction, target = model(self.scale.images(batch, self.config.shape), batch["order"])

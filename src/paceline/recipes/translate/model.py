@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from paceline.recipes.attention import attention
 from paceline.recipes.translate.config import TranslateConfig
+from paceline.recipes.vocabulary import output_loss
 
 
 def _linear(inputs: int, outputs: int, *, bias: bool = False, stacked: int = 1, zero: bool = False) -> nn.Linear:
@@ -107,7 +108,8 @@ class Layer(nn.Module):
         return x.unflatten(2, (-1, self.config.heads, self.config.width // self.config.heads)).permute(2, 0, 3, 1, 4)
 
     def _attend(self, *inputs: Tensor, **options: Any) -> Tensor:
-        return attention(*inputs, dropout_p=self.config.attention_dropout * self.training, **options)
+        queries, keys, values = inputs
+        return attention(queries, keys, values, dropout_p=self.config.attention_dropout * self.training, **options)
 
     def _branch(self, norm: nn.Module, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         if self.config.norm == "pre":
@@ -138,9 +140,12 @@ class Transformer(nn.Module):
             # The network starts as the identity, which with shared embeddings would be sure of repeating its input.
             nn.init.constant_(self.decoder_norm.weight, 0.5)
 
-    def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        """The logits for each target token. Negative ids are padding."""
-        return self.decode(F.pad(target[:, :-1], (1, 0), value=self.end), *self.encode(source))
+    def forward(self, source: Tensor, target: Tensor, smoothing: float | None = None) -> Tensor:
+        """The logits for each target token; or, given the label smoothing, the loss. Negative ids are padding."""
+        hidden = self._decoded(F.pad(target[:, :-1], (1, 0), value=self.end), *self.encode(source))
+        return (
+            F.linear(hidden, self.output) if smoothing is None else output_loss(hidden, self.output, target, smoothing)
+        )
 
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """Which source tokens are real, and their vectors."""
@@ -151,10 +156,13 @@ class Transformer(nn.Module):
         return real, self.encoder_norm(x)
 
     def decode(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
+        return F.linear(self._decoded(tokens, real, source, pasts), self.output)
+
+    def _decoded(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
         x = self._embed(tokens, self.target_embedding, pasts[0].length if pasts else 0)
         for index, layer in enumerate(self.decoder):
             x = layer(x, real, source, pasts[index] if pasts else None)
-        return F.linear(self.decoder_norm(x), self.output)
+        return self.decoder_norm(x)
 
     def _embed(self, tokens: Tensor, table: Tensor, start: int) -> Tensor:
         vectors = F.embedding(tokens.clamp_min(0), table) * math.sqrt(self.width)

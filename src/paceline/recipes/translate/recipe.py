@@ -3,12 +3,11 @@
 import dataclasses
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.core.console import say
@@ -21,6 +20,7 @@ from paceline.data.parallel.options import ParallelOptions
 from paceline.data.parallel.pairs import PairBatch, Pairs, charged_lengths, decode_sentence, encode_sentences, padded
 from paceline.data.parallel.prepare import prepare_parallel
 from paceline.data.prepared import finished_manifest, is_prepared
+from paceline.data.remote import as_path
 from paceline.data.text.lines import read_lines
 from paceline.data.text.tokenizer import Dictionary, Tokenizer, has_tokenizer
 from paceline.data.text.tokens import PADDING
@@ -106,7 +106,7 @@ class Translate(TokenizedRecipe):
     def eval_data(self) -> list[Any]:
         if binarised := self._binarised():
             return [self._split(binarised, split) for split in ("train", "valid", "test")]
-        if not is_prepared(Path(data := self.config.data or "")):
+        if not is_prepared(as_path(data := self.config.data or "")):
             self.prepare_raw(data, self.tokenizer, overwrite=False, test_only=True)
         return [self.data("train"), self.data("valid")]
 
@@ -122,6 +122,16 @@ class Translate(TokenizedRecipe):
             raise UserError("The two languages have their own dictionaries. Give --no-share-embeddings.")
         return Transformer(self.config, tokenizer.size, tokenizer.end_id, tokenizer.source_size)
 
+    def _imagined(self) -> tuple[Transformer, Callable[[int], PairBatch]]:
+        """For `plan` without data: a vocabulary of --vocab-size, and sentences of --max-length."""
+
+        def batch(size: int) -> PairBatch:
+            length = min(self.config.max_length, size) if self.config.batch_tokens else self.config.max_length
+            tokens = torch.zeros(size // length if self.config.batch_tokens else size, length, dtype=torch.int64)
+            return PairBatch(tokens, tokens.clone())
+
+        return Transformer(self.config, self.config.vocab_size, end=0), batch
+
     def load_pretrained(self, model: Transformer, source: str) -> None:
         weights = fairseq.weights(source)
         if (rows := len(weights["output"])) != self.tokenizer.size:
@@ -135,8 +145,7 @@ class Translate(TokenizedRecipe):
         return fairseq.progress(source)
 
     def loss(self, model: Transformer, batch: PairBatch) -> Tensor:
-        smoothing = self.config.label_smoothing if model.training else 0.0
-        return F.cross_entropy(model(*batch).flatten(0, 1), batch.target.flatten(), label_smoothing=smoothing)
+        return model(*batch, self.config.label_smoothing if model.training else 0.0)
 
     def count(self, batch: PairBatch) -> int:
         return int((batch.target.numpy() != PADDING).sum())

@@ -1,0 +1,47 @@
+"""The recipes' own ways to compute what torch has a function for."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import peak_tensor_bytes
+
+from paceline.recipes import vocabulary
+from paceline.recipes.attention import attention
+
+
+def assert_same_with_gradients(ours, theirs, inputs, **tolerance):
+    weights = torch.randn(ours.shape)
+    gradients = (torch.autograd.grad((result * weights).sum(), inputs) for result in (ours, theirs))
+    torch.testing.assert_close((ours, next(gradients)), (theirs, next(gradients)), **tolerance)
+
+
+@pytest.mark.parametrize("kind", ["causal", "masked", "free"])
+def test_attention_equals_torchs(kind):
+    torch.manual_seed(0)
+    inputs = [torch.randn(3, 2, time, 8, requires_grad=True) for time in (5 if kind == "causal" else 4, 5, 5)]
+    mask = (torch.arange(5) < torch.tensor([[5], [2], [1]]))[:, None, None]
+    options = {"causal": {"is_causal": True}, "masked": {"attn_mask": mask}, "free": {}}[kind]
+    theirs = F.scaled_dot_product_attention(*inputs, **options).transpose(1, 2).flatten(2)
+    assert_same_with_gradients(attention(*inputs, **options), theirs, inputs)
+
+
+@pytest.mark.parametrize(("smoothing", "in_16_bits"), [(0.0, False), (0.1, False), (0.1, True)])
+def test_the_loss_in_pieces_equals_torchs(smoothing, in_16_bits, monkeypatch):
+    monkeypatch.setattr(vocabulary, "_WORTH_FUSING", 0)
+    monkeypatch.setitem(vocabulary._LOGITS_AT_ONCE, "cpu", 200)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(3, 7, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    targets = torch.randint(50, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, -100)
+    with torch.autocast("cpu", enabled=in_16_bits):
+        ours = vocabulary.output_loss(hidden, weight, targets, smoothing)
+        theirs = F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), targets.flatten(), label_smoothing=smoothing)
+        with torch.no_grad():
+            assert vocabulary.output_loss(hidden, weight, targets, smoothing) == ours
+    assert_same_with_gradients(ours, theirs, (hidden, weight), **{"atol": 5e-3, "rtol": 2e-2} if in_16_bits else {})
+
+
+def test_the_logits_never_exist_all_at_once(monkeypatch):
+    monkeypatch.setitem(vocabulary._LOGITS_AT_ONCE, "cpu", 2**18)
+    hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(2048, 4, requires_grad=True)
+    peak = peak_tensor_bytes(lambda: vocabulary.output_loss(hidden, weight, torch.zeros(2048).long()).backward())
+    assert peak < 4 * 2048 * 2048 / 4
