@@ -1,31 +1,46 @@
 """How much sooner does `char-small` reach the loss of a plain loop with nanoGPT's CPU recipe?
 
-Both are whole processes on raw text, and paceline's cache starts empty each time.
+Both are whole processes on raw text, and paceline's cache starts empty each time. On the first text, it is also given
+about as much time as the plain loop took.
 
-usage: time_to_loss.py TEXT_FILE
+usage: time_to_loss.py TEXT_FILE...
 """
 
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import PACELINE, measure
+from measure import PACELINE, measure, step_seconds
 
 
-def main(text):
-    peer = measure([sys.executable, Path(__file__).with_name("plain_gpt.py"), text])
-    print(f"plain loop: {peer.seconds:.1f} s, loss {peer.result['loss']:.4f}, {peer.result['parameters']:,} parameters")
-    for flags in ([], ["--seed", "1"], ["--seed", "2"], ["--precision", "fp32"]):
-        with tempfile.TemporaryDirectory() as folder:
-            command = ["train", "gpt", "--preset", "char-small", "--data", text, "--out", f"{folder}/run", "--json"]
-            ours = measure([*PACELINE, *command, *flags], XDG_CACHE_HOME=folder, TORCHINDUCTOR_CACHE_DIR=folder)
-        loss = ours.result["validations"][-1]["loss"]
-        verdict = f"{peer.seconds / ours.seconds:.1f}x sooner" if loss <= peer.result["loss"] else "loss NOT reached"
-        print(
-            f"{' '.join(['paceline', *flags])}: {ours.seconds:.1f} s in {ours.result['choices']['precision']['value']},"
-            f" loss {loss:.4f}, {ours.result['parameters']:,} parameters: {verdict}"
-        )
+def char_small(text, *flags):
+    """The whole process, its loss, and the time of a step."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["train", "gpt", "--preset", "char-small", "--data", text, "--out", f"{folder}/run", "--json"]
+        ours = measure([*PACELINE, *command, *flags], XDG_CACHE_HOME=folder, TORCHINDUCTOR_CACHE_DIR=folder)
+        return ours, ours.result["validations"][-1]["loss"], step_seconds(f"{folder}/run", 3)
+
+
+def main(texts):
+    for text in texts:
+        peer = measure([sys.executable, Path(__file__).with_name("plain_gpt.py"), text])
+        size = f"{peer.result['parameters']:,} parameters"
+        print(f"{Path(text).name}: plain loop {peer.seconds:.1f} s, loss {peer.result['loss']:.4f}, {size}")
+        for seed in range(3):
+            ours, loss, each = char_small(text, "--seed", seed)
+            verdict = (
+                f"{peer.seconds / ours.seconds:.1f}x sooner" if loss <= peer.result["loss"] else "loss NOT reached"
+            )
+            print(
+                f"  seed {seed}: {ours.seconds:.1f} s in {ours.result['choices']['precision']['value']},"
+                f" loss {loss:.4f}, {ours.result['parameters']:,} parameters: {verdict}",
+                flush=True,
+            )
+        if text == texts[0]:
+            steps = ours.result["steps"] + int(0.9 * (peer.seconds - ours.seconds) / each)
+            ours, loss, _ = char_small(text, "--steps", steps, "--eval-every", 0)
+            print(f"  {steps} steps: loss {loss:.4f} in {ours.seconds / peer.seconds:.2f} of its time", flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

@@ -7,6 +7,9 @@ from support import peak_tensor_bytes
 
 from paceline.recipes import vocabulary
 from paceline.recipes.attention import attention
+from paceline.recipes.gpt.config import GptSampling
+from paceline.recipes.gpt.generate import draw
+from paceline.recipes.linear import Linear
 
 
 def assert_same_with_gradients(ours, theirs, inputs, **tolerance):
@@ -45,3 +48,18 @@ def test_the_logits_never_exist_all_at_once(monkeypatch):
     hidden, weight = torch.randn(2048, 4, requires_grad=True), torch.randn(2048, 4, requires_grad=True)
     peak = peak_tensor_bytes(lambda: vocabulary.output_loss(hidden, weight, torch.zeros(2048).long()).backward())
     assert peak < 4 * 2048 * 2048 / 4
+
+
+@pytest.mark.parametrize("rows", [(1, 1), (4, 1), ()])
+def test_a_few_rows_through_a_large_layer_equal_torchs(rows, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    layer, x = Linear(256, 1001), torch.randn(*rows, 256)
+    with torch.no_grad():
+        torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
+
+
+def test_tokens_are_drawn_by_their_probabilities():
+    torch.manual_seed(0)
+    logits, options = torch.tensor([0.1, 0.0, 0.6, 0.3, 0.0]).log(), GptSampling(temperature=1)
+    drawn = torch.tensor([draw(logits, options) for _ in range(3000)]).bincount(minlength=5) / 3000
+    assert drawn.tolist() == pytest.approx([0.1, 0, 0.6, 0.3, 0], rel=0.15)

@@ -42,7 +42,15 @@ class GptConfig(TextOptions, Config):
         "tiny": {"layers": 2, "heads": 2, "width": 32, "context": 32, "batch_size": 12, "steps": 60, "lr": 0.02}
         | {"warmup": 2},
         "char-small": {"layers": 2, "heads": 2, "width": 128, "ngram_rows": 3076, "context": 64, "batch_size": 12}
-        | {"steps": 100, "lr": 0.018, "warmup": 1, "momentum": 0.8, "betas": (0.7, 0.95), "clip": 0.0},
+        | {
+            "steps": 110,
+            "lr": 0.014,
+            "weight_decay": 0.1,
+            "warmup": 1,
+            "momentum": 0.8,
+            "betas": (0.7, 0.95),
+            "clip": 0.0,
+        },
         "gpt2": _gpt2(12, 12, 768, lr=6e-4, micro_batch=8),
         "gpt2-medium": _gpt2(24, 16, 1024, lr=3e-4, micro_batch=4),
         "gpt2-large": _gpt2(36, 20, 1280, lr=2.5e-4, micro_batch=2),

@@ -30,7 +30,8 @@ def generate(model: LanguageModel, prompt: list[int], vocabulary: int, options: 
 def draw(logits: Tensor, options: GptSampling) -> int:
     if options.temperature == 0:
         return int(logits.argmax())
-    return int(torch.multinomial(probabilities(logits, options), 1))
+    totals = probabilities(logits, options).cumsum(0, dtype=torch.float64)  # multinomial draws a number for each
+    return int(torch.searchsorted(totals, torch.rand((), dtype=torch.float64) * totals[-1], right=True))
 
 
 def probabilities(logits: Tensor, options: GptSampling) -> Tensor:

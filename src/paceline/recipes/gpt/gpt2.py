@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from paceline.recipes.gpt.config import GptConfig
 from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
+from paceline.recipes.linear import Linear
 
 
 def _linear(inputs: int, outputs: int, std: float, bias: bool) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
+    layer = Linear(inputs, outputs, bias)
     nn.init.normal_(layer.weight, std=std)
     if bias:
         nn.init.zeros_(layer.bias)
@@ -54,7 +55,7 @@ class Gpt2(LanguageModel):
         super().__init__(config.context)
         self.transformer = Body(config, vocabulary)
         self.dropout = nn.Dropout(config.dropout)
-        self.lm_head = nn.Linear(config.width, vocabulary, bias=False)
+        self.lm_head = Linear(config.width, vocabulary, bias=False)
         self.lm_head.weight = self.transformer.wte.weight
 
     def layers(self) -> list[nn.Module]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from paceline.recipes.gpt.config import GptConfig
 from paceline.recipes.gpt.layers import Cache, LanguageModel, attend
+from paceline.recipes.linear import Linear
 
 _ROTARY_BASE = 10_000
 _LONGEST_NGRAM = 4
@@ -58,10 +59,10 @@ class Block(nn.Module):
         super().__init__()
         width, self.heads = config.width, config.heads
         self.attention_shift, self.mlp_shift = Shift(width), Shift(width)
-        self.qkv = nn.Linear(width, 3 * width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
+        self.qkv = Linear(width, 3 * width, bias=False)
+        self.out = Linear(width, width, bias=False)
+        self.up = Linear(width, 4 * width, bias=False)
+        self.down = Linear(4 * width, width, bias=False)
         self.dropout = nn.Dropout(config.dropout)
         nn.init.zeros_(self.out.weight)
         nn.init.zeros_(self.down.weight)
@@ -87,7 +88,7 @@ class ModernGpt(LanguageModel):
         self.ngrams = NGrams(config.ngram_rows, config.width) if config.ngram_rows else None
         self.dropout = nn.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.lm_head = nn.Linear(config.width, vocabulary, bias=False)
+        self.lm_head = Linear(config.width, vocabulary, bias=False)
         # Channel i turns together with channel i + half. The signs are folded into the sines.
         half = config.width // config.heads // 2
         angles = torch.outer(torch.arange(config.context), _ROTARY_BASE ** (-torch.arange(half) / half))[:, None]

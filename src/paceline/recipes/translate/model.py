@@ -14,12 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from paceline.recipes.attention import attention
+from paceline.recipes.linear import Linear, linear
 from paceline.recipes.translate.config import TranslateConfig
 from paceline.recipes.vocabulary import output_loss
 
 
 def _linear(inputs: int, outputs: int, *, bias: bool = False, stacked: int = 1, zero: bool = False) -> nn.Linear:
-    layer = nn.Linear(inputs, stacked * outputs, bias)
+    layer = Linear(inputs, stacked * outputs, bias)
     bound = 0.0 if zero else math.sqrt(6 / (inputs + outputs))  # Xavier's, for each of the stacked matrices
     nn.init.uniform_(layer.weight, -bound, bound)
     if bias:
@@ -61,7 +62,7 @@ class Past:
         return self.own
 
     def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self.own = [cached[hypotheses] for cached in self.own]
+        self.own = [cached.index_select(0, hypotheses) for cached in self.own]
         if sentences is not None and self.source is not None:
             self.source = self.source[:, sentences]
 
@@ -156,7 +157,7 @@ class Transformer(nn.Module):
         return real, self.encoder_norm(x)
 
     def decode(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
-        return F.linear(self._decoded(tokens, real, source, pasts), self.output)
+        return linear(self._decoded(tokens, real, source, pasts), self.output)
 
     def _decoded(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
         x = self._embed(tokens, self.target_embedding, pasts[0].length if pasts else 0)

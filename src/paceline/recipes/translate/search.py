@@ -31,19 +31,21 @@ def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, p
     while len(rows):
         sentences, width, length = tokens.shape
         logits = model.decode(tokens[:, :, -1].reshape(-1, 1), real, encoded, pasts)
-        extended = totals[:, :, None] + logits.float().log_softmax(2).view(sentences, width, -1)
+        chances = logits.float().log_softmax(2).view(sentences, width, -1)
 
-        ended, which = (extended[:, :, model.end] / length**penalty).max(1)
+        ended, which = ((totals + chances[:, :, model.end]) / length**penalty).max(1)
         better = (ended > best).nonzero()[:, 0]
         for row, ids in zip(rows[better].tolist(), tokens[better, which[better], 1:].tolist(), strict=True):
             results[row] = ids
         best = torch.maximum(best, ended)
 
-        extended[:, :, model.end] = -torch.inf
+        chances[:, :, model.end] = -torch.inf
+        chances, candidates = chances.topk(min(beam, chances.size(2)))  # no hypothesis can place more than these
+        extended = totals[:, :, None] + chances
         totals, choices = extended.flatten(1).topk(min(beam, extended[0].numel()))
         # A total only falls, so the most that it can still score is at the greatest length.
         going = ((length < limits) & (totals[:, 0] / limits**penalty > best)).nonzero()[:, 0]
-        parents, words = choices[going] // extended.size(2), choices[going] % extended.size(2)
+        parents, words = choices[going] // extended.size(2), candidates.flatten(1).gather(1, choices)[going]
         tokens = torch.cat([tokens[going[:, None], parents], words[:, :, None]], dim=2)
         for past in pasts:
             past.select((going[:, None] * width + parents).flatten(), going if len(going) < sentences else None)
