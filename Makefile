@@ -4,9 +4,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Where that is forbidden, as in many containers, every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
-TEXT ?= ../shared/data/text/shakespeare.txt
+DATA ?= ../shared/data
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench bench-gpu soak
 
 # Trains a small GPT on the source of Python's standard library, and prints a sample.
 demo: .venv/.base
@@ -24,10 +24,24 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python benchmarks/time_to_loss.py "$(TEXT)"
+	$(BIN)/python benchmarks/time_to_loss.py "$(DATA)/text/shakespeare.txt" "$(DATA)/multi30k/train.en.gz" stdlib
+	$(BIN)/python benchmarks/step_speed.py cpu
+	$(BIN)/python benchmarks/against_trainers.py "$(DATA)"
+	$(BIN)/python benchmarks/sampling_speed.py
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/step_overhead.py
+	$(BIN)/python benchmarks/ddp_step.py
 	$(BIN)/python benchmarks/save_pause.py
 	$(BIN)/python benchmarks/prepare_text.py
+
+# With the Python that is there, whose torch is built for the card. It needs pytest and hypothesis, and no network.
+bench-gpu: export PYTHONPATH := $(CURDIR)/src
+bench-gpu:
+	$(PYTHON) -m pytest tests/engine/test_accelerator.py tests/timing/test_gpu.py
+	$(PYTHON) benchmarks/step_speed.py gpu
+
+soak: .venv/.dev
+	$(BIN)/python benchmarks/soak.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

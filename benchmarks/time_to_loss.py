@@ -3,9 +3,13 @@
 Both are whole processes on raw text, and paceline's cache starts empty each time. On the first text, it is also given
 about as much time as the plain loop took.
 
-usage: time_to_loss.py TEXT_FILE...
+usage: time_to_loss.py TEXT...
+
+A TEXT is a file, which may be gzipped, or stdlib for the first 2 MB of Python's standard library.
 """
 
+import gzip
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +23,15 @@ def char_small(text, *flags):
         command = ["train", "gpt", "--preset", "char-small", "--data", text, "--out", f"{folder}/run", "--json"]
         ours = measure([*PACELINE, *command, *flags], XDG_CACHE_HOME=folder, TORCHINDUCTOR_CACHE_DIR=folder)
         return ours, ours.result["validations"][-1]["loss"], step_seconds(f"{folder}/run", 3)
+
+
+def as_plain_file(name, folder):
+    if name == "stdlib":
+        content = b"".join(file.read_bytes() for file in sorted(Path(os.__file__).parent.glob("*.py")))[: 2 * 10**6]
+    else:
+        content = (gzip.open if name.endswith(".gz") else open)(name, "rb").read()
+    (file := Path(folder, Path(name).stem)).write_text(content.decode(errors="ignore"))
+    return file
 
 
 def main(texts):
@@ -43,4 +56,5 @@ def main(texts):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    with tempfile.TemporaryDirectory() as scratch:
+        main([as_plain_file(name, scratch) for name in sys.argv[1:]])

@@ -33,6 +33,7 @@ from toys import Plain
 
 import paceline
 from paceline.launch import spawn
+from paceline.recipes.checkpoint_files import copy_weights, read_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's processes through /proc")
 needs_root = pytest.mark.skipif(
@@ -200,3 +201,27 @@ def test_every_epoch_is_whole_and_has_its_own_draws_after_a_resume_and_with_work
     assert all(sorted(epoch) == list(range(20)) for epoch in epochs)
     assert epochs[0] != epochs[1] != epochs[2]
     assert len({draw for row in unbroken for draw in row[1:]}) == 180
+
+
+def test_nested_prefixes_are_stripped_and_a_file_that_matches_nothing_is_refused():
+    theirs, ours = Plain().model(), Plain().model()
+    for prefix in ("module._orig_mod.", "_orig_mod.module.", "other."):
+        torch.save({"model": {prefix + name: value for name, value in theirs.state_dict().items()}}, f"{prefix}pt")
+    with pytest.raises(paceline.UserError, match="has no"):
+        copy_weights(ours, read_checkpoint("other.pt", "a checkpoint")["model"], "other.pt")
+    for file in ("module._orig_mod.pt", "_orig_mod.module.pt"):
+        copy_weights(ours := Plain().model(), read_checkpoint(file, "a checkpoint")["model"], file)
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@needs_root
+def test_nodes_that_each_have_a_folder_of_that_name_are_refused_before_training():
+    Path("disk").mkdir()
+    script = "import paceline.__main__ as m, paceline.engine.agreement as a; a._NETWORK_DELAY = 0; exit(m.main())"
+    train = f'{sys.executable} -c "{script}" train {toy("Plain")} --out disk/run'
+    second = f"unshare --mount sh -c 'mount -t tmpfs none disk; mkdir disk/run; RANK=1 exec \"$@\"' sh {train}"
+    variables = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "29517"}
+    launcher = [sys.executable, ROOT / "tests/loopback.py", "sh", "-c"]
+    result = process(f"{second} & RANK=0 {train}; wait $!", launcher=launcher, env=variables, status=2)
+    assert "Rank 1 doesn't see what rank 0 writes" in result.err
+    assert not list(Path("disk").iterdir())

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from paceline.core.errors import UserError
 from paceline.core.request import Request, new_config
 from paceline.core.run import Run
@@ -13,7 +15,7 @@ from paceline.core.source import RecipeSource, defaults_of
 from paceline.data.text.tokenizer import has_tokenizer
 from paceline.engine import opening
 from paceline.engine.loader import Fetcher
-from paceline.engine.objective import build_model
+from paceline.engine.objective import Objective, build_model
 from paceline.engine.taking_over import write_checkpoint
 from paceline.recipes import load_recipe
 from paceline.recipes.tokenized import TokenizedRecipe
@@ -41,6 +43,6 @@ def _create(run: Run, request: Request) -> None:
         if not has_tokenizer(run.assets):
             raise UserError(f"{recipe.config.init_from} has no vocabulary. Give --data the folder that it learnt from.")
     model = build_model(recipe)
-    opening.load_start(recipe, model, None)
+    Objective(recipe, model, torch.device("cpu"), opening.load_start(recipe, model, None)).load(model)
     opening.record_run(request, run, recipe, defaults, splits, model, new=True)
     write_checkpoint(run, 0, model, {})

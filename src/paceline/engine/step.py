@@ -5,6 +5,7 @@ the whole batch, however the batch was cut and dealt.
 """
 
 import copy
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +85,7 @@ class Learner:
                 break
         if too_large and self.parallel.in_lockstep:
             raise OutOfMemory(self.parallel.group.rank, too_large, shared=False)
-        with self._spans("backward"):
+        with self._spans("backward") if self.parallel.group.world > 1 else nullcontext():
             failed = self.parallel.reduce(failed=bool(too_large))
         if failed:
             self.model.zero_grad()

@@ -13,12 +13,14 @@ def utilisation_per_item(parallel: Parallel, train: Fetcher) -> float | None:
     objective = parallel.objective
     if not (peak := peak_flops(hardware_name(objective.device))) or objective.precision not in ("bf16", "fp16"):
         return None
+    if not parallel.allows_trials:  # DeepSpeed would have to gather the whole model
+        return None
     from torch.utils.flop_counter import FlopCounterMode
 
     loaded = few_samples(train)
     with objective.evaluating(), parallel.lent(), FlopCounterMode(display=False) as counter:
         objective.forward(to_device(loaded.batch, objective.device))
-    sizes = [(getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in objective.parameters()]
+    sizes = [(p.numel(), p.requires_grad) for p in objective.parameters()]
     trained = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
     # Backward repeats each product for the input's gradient, and again for the weight's if that trains.
     return counter.get_total_flops() * (2 + trained) / loaded.weight / (peak * parallel.group.world)

@@ -26,6 +26,6 @@ def parallelize(objective: Objective, execution: Execution, group: Group) -> Par
 def learner_for(parallel: Parallel, micro_batch: int, spans: Spans) -> Learner:
     if parallel.allows_trials:
         return Learner(parallel, spans)
-    from paceline.engine.parallel.deepspeed import DeepSpeedLearner
+    from paceline.engine.parallel.deepspeed_learner import DeepSpeedLearner
 
     return DeepSpeedLearner(parallel, spans, micro_batch)

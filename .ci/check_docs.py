@@ -1,0 +1,68 @@
+"""Runs the commands in the docs as a new user would, on small made-up data, and checks the flags of the slow ones."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import corpora  # noqa: E402
+
+PAGES = ["README.md", "docs/own-model.md", "docs/gpt.md", "docs/translate.md", "docs/mae.md", "docs/diffusion.md"]
+PAGES += ["docs/clusters.md"]
+# These need a cluster, a service, a large download or much time.
+SLOW = (
+    r"torchrun|stalled|s3:|wandb|Llama-3-70B --bits 16 --stage|deepspeed|init-from|runs/tuned|shards/|wmt14|--distances"
+)
+
+
+def commands(page: Path) -> list[list[str]]:
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("paceline ")]
+
+
+def lay_out_data() -> None:
+    for name in ("book.txt", "other.txt"):
+        Path(name).write_text((ROOT / "LICENSE").read_text() * 4 + "It was\n")
+    corpora.write_parallel("multi30k")
+    for side in ("en", "de"):
+        shutil.copy(f"multi30k/val.{side}", f"multi30k/test_2016_flickr.{side}")
+    Path("test.en").write_text("the cat.\n")
+    for name in ("photos", "test_photos"):
+        corpora.write_images(name, each=8)
+    shutil.copytree(ROOT / "examples", "examples")
+    digits = re.search(r"```python\n(class Digits.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    head = "import paceline, torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
+    Path("digits.py").write_text(f"{head}load_my_digits = lambda _: [(torch.ones(8, 8), 3)] * 64\n{digits}")
+
+
+def main() -> None:
+    known = {
+        word for words in json.loads((ROOT / "tests/released/surface.json").read_text()).values() for word in words
+    }
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for words in commands(page):
+            own = words[: words.index("--")] if words[1] == "watch" else words
+            names = {word.partition("=")[0] for word in own if re.match(r"--\w", word)}
+            if unknown := {name for name in names if not {name, name[2:].replace("-", "_")} & known}:
+                sys.exit(f"{page.name}: {shlex.join(words)} has flags that don't exist: {unknown}")
+    lay_out_data()
+    for words in (words for page in PAGES for words in commands(ROOT / page) if not re.search(SLOW, " ".join(words))):
+        # What takes minutes is cut short.
+        words += ["--steps", "2", "--stop-at", "1"] * (words[1] == "train" and "small" in words)
+        words += ["--steps", "2"] * (words[1:3] == ["sample", "runs/photos"])
+        print("$", shlex.join(words), flush=True)
+        subprocess.run([sys.executable, "-m", *words], check=True, stdout=subprocess.DEVNULL)
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    os.chdir(scratch)
+    main()

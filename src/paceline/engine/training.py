@@ -1,0 +1,95 @@
+"""Everything that runs beside the loop, opened in order and closed in reverse, with the loop in the middle."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from paceline.core.config import Execution, number_range
+from paceline.core.console import Progress, say
+from paceline.core.run import Attempt, Run
+from paceline.core.summary import best_validation, history
+from paceline.diagnose.alarm import Alarm
+from paceline.diagnose.hangs import PROMPT
+from paceline.engine.checkpoint.saver import Saver
+from paceline.engine.choices import NO_MEMORY, Choice, memory_setting
+from paceline.engine.feed import Feed
+from paceline.engine.group import Group
+from paceline.engine.journal import Journal
+from paceline.engine.loader import Fetcher
+from paceline.engine.loop import run_loop, steps
+from paceline.engine.metrics import Metrics
+from paceline.engine.process import keep_freed_memory
+from paceline.engine.profiling import Profiling
+from paceline.engine.step import Learner
+from paceline.engine.tasks import SideWork
+from paceline.engine.utilisation import utilisation_per_item
+from paceline.launch.signals import ProfileRequest, StopRequest
+from paceline.timing.recorder import Recorder, rank_file
+from paceline.timing.spans import Spans
+
+
+def train_on(
+    run: Run,
+    attempt: Attempt,
+    learner: Learner,
+    splits: dict[str, Fetcher],
+    start: int,
+    execution: Execution,
+    choices: dict[str, Choice],
+    stop: StopRequest,
+    spans: Spans,
+) -> bool:
+    """Returns whether the recipe has declared the run done before its last step."""
+    config, device, group = learner.config, learner.objective.device, learner.parallel.group
+    first, last = start + 1, min(config.steps, execution.stop_at or config.steps)
+    best = group.first(lambda: best_validation(run))
+    validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
+    mfu = utilisation_per_item(learner.parallel, splits["train"])
+    keep_freed_memory(device.type)
+
+    def note_limit(size: int) -> None:
+        limit = {"micro_batch": size, "of": memory_setting(execution, learner.objective, group)}
+        smaller = {"micro_batch": Choice(size, NO_MEMORY)._asdict()}
+        attempt.update(memory_limit=limit, choices=attempt.record()["choices"] | smaller)
+
+    with ExitStack() as stack:
+        numbers, log = range(first, last + 1), rank_file(attempt.path, "workers", group.rank)
+        sizes = choices["micro_batch"].value, choices["workers"].value
+        # Its workers fork here, before our own threads start.
+        feed = stack.enter_context(closing(Feed(splits, learner.parallel, numbers, *sizes, log, note_limit)))
+        stack.enter_context(_recorded(attempt, spans, group))
+        journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first)))
+        saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
+        progress = stack.enter_context(Progress("Training", last, start))
+        metrics = Metrics(group, journal, progress, feed.plan, config.steps, learner.objective.recipe.unit, mfu)
+        side = SideWork(learner, execution, metrics, journal, saver, feed, best, start)
+        planned = _profiled_steps(execution.profile, first, last)
+        profiling = stack.enter_context(closing(Profiling(attempt.traces, group.rank, device, spans, planned)))
+        wishes = side.wishes | {"stop": lambda: stop.requested, "profile": stack.enter_context(ProfileRequest()).take}
+        if start and not validated:
+            side.catch_up()
+        profiling.after(start)
+        spans.begin(start)
+        training = steps(learner, feed, numbers, wishes, spans)
+        run_loop(map(metrics.add, training), [*side.tasks, profiling.task], spans, lambda: side.done)
+        with spans("save"):
+            saver.wait()
+    return side.done
+
+
+def _profiled_steps(given: str | None, first: int, last: int) -> tuple[int, int] | None:
+    steps = None if given is None else number_range(given, "--profile")
+    if steps and (steps[0] > last or steps[1] < first):
+        say(f"Warning: --profile is {given}, but this launch runs the steps {first} to {last}. Nothing is profiled.")
+    return steps
+
+
+@contextmanager
+def _recorded(attempt: Attempt, spans: Spans, group: Group) -> Iterator[None]:
+    def folder_if_stalled() -> Path | None:
+        return attempt.path if spans.seconds_in_step() > PROMPT else None
+
+    with closing(Recorder(attempt.path, spans, group.rank, group.world)), ExitStack() as stack:
+        if group.rank < 2:
+            stack.enter_context(closing(Alarm(folder_if_stalled, deputy=group.rank == 1)))
+        yield
