@@ -79,7 +79,6 @@ class Launch:
         """Nothing may hang, and nothing of the job's session may stay."""
         wait_until(self.ended, PATIENCE)
         wait_until(lambda: not any(map(self._is_ours, filter(str.isdigit, os.listdir("/proc")))), 20)  # noqa: PTH208
-        assert "Traceback" not in Path("log").read_text(), Path("log").read_text()
         return self.status
 
     def _is_ours(self, pid):
@@ -123,7 +122,9 @@ def finish(train):
     """As a user would: a message that prepared data is damaged says to delete it."""
     for _ in range(2):
         Path("log").write_text("")
-        if not (status := Launch(train).wait()):
+        status = Launch(train).wait()
+        assert "Traceback" not in Path("log").read_text(), Path("log").read_text()
+        if not status:
             return
         assert status == 2, Path("log").read_text()
         assert "damaged" in Path("log").read_text(), Path("log").read_text()

@@ -96,7 +96,11 @@ def tiny_recipe(name):
         "gpt": lambda: (["--data", write_text()], ["--dropout", 0.1], 5),
         "translate": lambda: (["--data", write_parallel(), "--source=en", "--target=de"], ["--dropout", 0.1], 80),
         "sign": lambda: (["--data", write_sign_llava(), *tasks], [], 3),
-        "diffusion": lambda: (["--data", write_images(), "--conditional", "--crop-room", 2], ["--dropout", 0.1], 3),
+        "diffusion": lambda: (
+            ["--data", write_images(), "--conditional", "--crop-room=2", "--timesteps=4"],
+            ["--dropout", 0.1],
+            3,
+        ),
         "mae": lambda: (["--data", write_images()], [], 5),
     }[name]()
     return [name, "--preset", "tiny", *flags, "--steps", 10], noise, micro_batch

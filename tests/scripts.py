@@ -9,6 +9,7 @@ from support import cli, process
 LOOP = """\
 import gc, os, signal, sys, time
 import torch
+import torch._dynamo  # which each rank's optimizer would import for itself
 import torch.distributed as dist
 
 class Net(torch.nn.Linear):

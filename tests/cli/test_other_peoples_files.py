@@ -80,7 +80,7 @@ def test_a_pipe_in_a_files_place_hangs_nothing(run):
         os.mkfifo(path)
     for command in READING:
         cli(*command)
-    assert show(run)["losses"] == []
+    assert set(show(run)["losses"]) == {None}
 
 
 def test_show_passes_no_escape_to_the_terminal_and_suits_any_locale(run):

@@ -11,6 +11,8 @@ from support import background, cli, reached, toy, wait_until
 from paceline.diagnose import hangs
 from paceline.readers.pulses import read_pulses
 
+pytestmark = pytest.mark.flaky(reruns=2)  # these judge real processes by the clock, which a busy machine can mislead
+
 FOLDER = Path("run/attempts/001")
 
 

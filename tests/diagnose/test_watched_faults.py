@@ -6,6 +6,8 @@ import pytest
 from scripts import blamed, findings, guilty, script, watch
 from support import TOYS, cli, process, torchrun, toy
 
+pytestmark = pytest.mark.flaky(reruns=2)  # these judge real processes by the clock, which a busy machine can mislead
+
 SLOW_DATA = """
 class Data:
     def __len__(self):

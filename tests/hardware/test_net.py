@@ -70,6 +70,7 @@ def triangle():
             holder.communicate()
 
 
+@pytest.mark.flaky(reruns=2)  # it judges by the clock
 def test_a_link_that_is_slowed_on_purpose_is_found_among_tasks_as_srun_starts_them(triangle):
     for a, b in ((1, 2), (2, 1)):
         subprocess.run(

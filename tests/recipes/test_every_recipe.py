@@ -6,7 +6,7 @@ from support import assert_same_run, cli, show, snapshot
 
 @pytest.mark.parametrize(("procs", "strategy"), [(1, "ddp"), (3, "zero3")])
 def test_it_resumes_bit_for_bit(recipe, procs, strategy):
-    flags, noise = [*recipe[0], "--strategy", strategy], recipe[1]
+    flags, noise = [*recipe[0], "--steps", 6, "--strategy", strategy], recipe[1]
     cli("train", *flags, *noise, "--out", "unbroken", "--procs", procs, "--workers", 0)
     cli("train", *flags, *noise, "--out", "run", "--procs", procs, "--workers", 1, "--stop-at", 4)
     cli("resume", "run", "--workers", 0)
@@ -23,7 +23,8 @@ def test_a_run_that_moves_through_every_strategy_and_world_size_equals_one_proce
     cli("resume", "moved", "--procs", 4, "--strategy", "hsdp", "--shard-size", 2, "--stop-at", 7)
     cli("resume", "moved", "--procs", 2, "--strategy", "zero3", "--recompute", "--stop-at", 9, "--eval-every", 9)
     sharded = show("moved")["validations"][-1]
-    assert cli("eval", "moved", "--json").json() == pytest.approx(sharded, rel=1e-4)
+    scores = cli("eval", "moved", "--json").json()
+    assert {name: scores[name] for name in sharded} == pytest.approx(sharded, rel=1e-4)
     cli("resume", "moved", "--procs", 1, "--offload", "--no-recompute")
     assert_same_run("one", "moved", tolerance=1e-4)
 

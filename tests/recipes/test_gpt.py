@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 from pathlib import Path
 
@@ -16,12 +17,12 @@ from paceline.recipes.gpt.layers import Cache
 from paceline.recipes.gpt.modern import ModernGpt
 
 TINY = ["train", "gpt", "--preset", "tiny"]
-SHAPE = GptConfig(layers=2, heads=2, width=32, context=32, ngram_rows=97)
+SHAPE = GptConfig(layers=2, heads=2, width=32, context=32)
 
 
 def randomised(kind):
     torch.manual_seed(0)
-    model = kind(SHAPE, 50).eval()
+    model = kind(dataclasses.replace(SHAPE, ngram_rows=97), 50).eval()
     for parameter in model.parameters():
         parameter.data.normal_(std=0.3)
     return model
@@ -111,25 +112,13 @@ def test_init_from_a_folder_of_transformers_keeps_its_weights(text):
 
 def test_the_real_gpt2_scores_text_as_it_does_in_transformers(text, gpt2_vocabulary):
     Path("short.txt").write_text(sentence := "The capital of France is Paris, and that of Italy is Rome.")
-    flags = [
-        "--context",
-        32,
-        "--batch-size",
-        1,
-        "--steps",
-        1,
-        "--precision",
-        "fp32",
-        "--compile",
-        "off",
-        "--valid-share",
-        0,
-    ]
-    summary = cli("train", "gpt", "--init-from", "gpt2", "--data", "short.txt", "--out", "run", *flags, "--json").json()
-    shutil.rmtree("run")
+    flags = ["--init-from=gpt2", "--data=short.txt", "--context=32", "--valid-share=0.999", "--json"]
+    scores = cli("eval", "gpt", *flags).json()
     ids = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(sentence, return_tensors="pt").input_ids
     theirs = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    assert summary["losses"] == [pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-5)]
+    assert scores["count"] > 10
+    ids = ids[:, -scores["count"] - 1 :]
+    assert scores["loss"] == pytest.approx(theirs(ids, labels=ids).loss.item(), rel=1e-5)
     cli("prepare", "text", text, "--out", "characters")
     assert "another tokeniser" in refused("train", "gpt", "--init-from", "gpt2", "--data", "characters", "--out", "run")
 

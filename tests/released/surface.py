@@ -6,9 +6,11 @@ Running this file adds what is new to surface.json. Nothing is ever taken out of
 import dataclasses
 import inspect
 import json
+import os
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -21,6 +23,7 @@ from paceline.recipes import BUILT_IN, find_recipe, load_defaults
 FROZEN = Path(__file__).with_name("surface.json")
 
 
+@mock.patch.dict(os.environ, COLUMNS="500", NO_COLOR="1")  # so that no flag is broken over two lines
 def surface():
     commands = [*COMMANDS, *(f"train {name}" for name in BUILT_IN), "fairseq train", "fairseq generate"]
     commands += ["prepare text", "prepare parallel", "prepare images", "trace merge", "trace serve"]

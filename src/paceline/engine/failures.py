@@ -12,14 +12,18 @@ _GO_ON = "The same command goes on from the newest checkpoint."
 _PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited"
 
 
+def worker_died(how: str) -> RunError:
+    return RunError(f"A loader worker {how}. If memory ran out, lower --workers. {_GO_ON}")
+
+
 @contextmanager
 def explained() -> Iterator[None]:
     """torch reports the death of another process as an error of whatever code happens to be running."""
     try:
         yield
     except RuntimeError as error:
-        if died := re.search(r"DataLoader worker \(pid[^)]*\) ([^.\n]*)", str(error)):
-            raise RunError(f"A loader worker {died[1]}. If memory ran out, lower --workers. {_GO_ON}") from None
+        if died := re.match(r"DataLoader worker \(pid.*?\d\) ([^.\n]*)", str(error)):
+            raise worker_died(died[1]) from None
         if re.search(_PEER_GONE, str(error)):
             raise RunError(f"Another rank has gone; its own output says why. {_GO_ON}") from None
         if "Timed out waiting" in str(error):

@@ -14,6 +14,7 @@ from paceline.core.errors import UserError
 from paceline.core.recipe import Recipe, defines
 from paceline.data.plan import MicroBatch
 from paceline.engine.batches import as_tensors
+from paceline.engine.failures import worker_died
 from paceline.engine.seeding import key_for, seed_host, seed_torch, without_python_draws
 from paceline.launch.signals import end_with_parent
 from paceline.timing.workers import WorkerRecorder
@@ -129,7 +130,7 @@ class Loader:
     def __iter__(self) -> Iterator[Loaded]:
         if self._loader is None:
             return map(self._fetcher.fetch, self._plan)
-        return map(_raised, self._loader)
+        return _received(iter(self._loader))
 
     def close(self) -> None:
         if self._loader is None or (running := self._loader._iterator) is None:
@@ -144,10 +145,16 @@ def _as_it_is(loaded: Any) -> Any:
     return loaded
 
 
-def _raised(loaded: Loaded | UserError) -> Loaded:
-    if isinstance(loaded, UserError):
-        raise loaded
-    return loaded
+def _received(batches: Iterator[Loaded | UserError]) -> Iterator[Loaded]:
+    try:
+        for loaded in batches:
+            if isinstance(loaded, UserError):
+                raise loaded
+            yield loaded
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        if "DataLoader worker" in str(error):  # the data set's own, which torch has passed on
+            raise
+        raise worker_died("ended while it handed over a batch") from None
 
 
 def _start_worker(log: Path | None, _: int) -> None:
