@@ -25,9 +25,9 @@ def test_a_run_passes_through_each_stage_and_back_and_equals_one_process(text):
     assert [row["step"] for row in show("run")["validations"]] == [7, 10]
 
 
-def test_stage_3_resumes_bit_for_bit_in_bf16():
+def test_stage_3_resumes_bit_for_bit_in_bf16_with_sizes_that_dont_divide():
     file = shared("formats/deepspeed/zero3.json")
-    train = ["train", toy("Noisy"), "--procs=2", "--precision=bf16", "--deepspeed", file, "--out"]
+    train = ["train", toy("Stacked"), "--ema=0.9", "--procs=2", "--precision=bf16", "--deepspeed", file, "--out"]
     cli(*train, "run", "--save-every=5", "--keep=0")
     Path("run").rename("unbroken")
     shutil.copytree("unbroken", "run", ignore=shutil.ignore_patterns("step-0000001*"))

@@ -9,9 +9,12 @@ from corpora import write_images
 from servers import S3
 from support import assert_same_run, cli, flip_byte, refused, show, snapshot, toy
 
+from paceline import UserError
 from paceline.core import storage
 from paceline.core.machine import cache_folder
+from paceline.core.run import Run
 from paceline.data.remote import as_path
+from paceline.trackers.mirror import Mirror
 
 TRAIN = ["train", toy("Noisy"), "--save-every", 2, "--keep", 2, "--out"]
 
@@ -115,3 +118,18 @@ def test_reads_fetch_only_their_blocks_keep_the_cache_bounded_and_outlast_failur
     server.failing = lambda *_: len(server.requests) % 3 == 0
     assert file.open("rb").read() == content
     assert sum(block.stat().st_size for block in (cache_folder() / "data").iterdir()) <= 4e6
+
+
+def test_neither_a_copy_nor_a_folder_that_is_behind_overwrites_a_mirror():
+    cli(*TRAIN, "run", "--stop-at", 4, "--mirror", url := Path("mirror").absolute().as_uri())
+    Path("run/assets/data").mkdir(parents=True)
+    Path("run/assets/data/words").touch()
+    cli("resume", shutil.copytree("run", "copy"), "--stop-at", 5)
+    assert show(url)["step"] == 4
+    cli("resume", "run")
+    before = snapshot("mirror")
+    with pytest.raises(UserError, match="went on elsewhere"):
+        Mirror(url).upload(Run("copy"), keep=2, sound_until=5)
+    assert snapshot("mirror") == before
+    assert Path("mirror/assets/data/words").exists()
+    assert "inside the run" in refused("resume", "run", "--mirror", Path("run/copy").absolute().as_uri())

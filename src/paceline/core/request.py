@@ -104,6 +104,7 @@ def resumed_config(request: Request, defaults: Config, run: Run) -> Config:
 def execution_for(request: Request, defaults: Config, run: Run) -> Execution:
     """The flags given, over the last attempt's, over the preset's."""
     if earlier := run.last_attempt().get("execution"):
+        earlier |= {"mirror": None} if run.is_copy() else {}  # it would overwrite the original's
         earlier = {name: value for name, value in earlier.items() if name in EXECUTION - {"stop_at", "profile"}}
     else:
         preset = preset_values(defaults, request.preset)

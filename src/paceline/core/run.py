@@ -67,6 +67,11 @@ class Run:
         attempts = self.attempts()
         return attempts[-1].record() if attempts else {}
 
+    def is_copy(self) -> bool:
+        """Whether the folder that it last trained in is another one, and still there."""
+        origin = Run(self.last_attempt().get("folder") or self.path)
+        return os.path.isfile(origin.path / "run.json") and not origin.path.samefile(self.path)  # noqa: PTH113
+
     def new_attempt(self, record: dict[str, Any]) -> "Attempt":
         folder = self.path / "attempts"
         attempt = Attempt(folder / f"{max(_numbers(folder, '([0-9]+)'), default=0) + 1:03d}")

@@ -14,7 +14,7 @@ from paceline.core.config import Config, Execution
 from paceline.core.console import mute, say, short_number
 from paceline.core.errors import require
 from paceline.core.recipe import Recipe, defines
-from paceline.core.request import Request
+from paceline.core.request import Request, execution_for
 from paceline.core.run import Attempt, Run
 from paceline.core.source import defaults_of
 from paceline.core.values import plain, updated
@@ -38,7 +38,7 @@ from paceline.engine.training import train_on
 from paceline.launch.ranks import Place
 from paceline.launch.signals import StopRequest
 from paceline.timing.spans import Spans
-from paceline.trackers.uploading import uploading
+from paceline.trackers.uploading import send_missed, uploading
 
 
 def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) -> None:
@@ -50,6 +50,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) ->
     with failures.explained(), ExitStack() as stack:
         group.first(lambda: stack.enter_context(run.locked(taking_over=bool(request.values.get("take_over")))))
         if (opened := group.first(lambda: opening.open_run(request, defaults, run))) is None:
+            group.first(lambda: send_missed(run, execution_for(request, defaults, run)))
             return
         require_shared(run, group)
         execution = dataclasses.replace(opened.execution, procs=1 if place.scheduled else place.local_world)
@@ -107,6 +108,7 @@ def _begin(
     record, hardware, threads = run.record(), hardware_name(objective.device), torch.get_num_threads()
     details: dict[str, Any] = {
         "state": "running",
+        "folder": str(run.path),
         "start": start,
         "began": time.time(),
         "execution": plain(execution),

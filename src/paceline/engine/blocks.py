@@ -36,7 +36,10 @@ def recompute(recipe: Recipe, model: nn.Module) -> int:
 def _recomputed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
+    # torch replays the noise only of those devices that it sees among the positional arguments.
+    return checkpoint(
+        lambda *given: forward(*given[: len(args)], **kwargs), *args, *kwargs.values(), use_reentrant=False
+    )
 
 
 def _uses(module: nn.Module) -> Counter[int]:

@@ -221,7 +221,10 @@ def choose_all(parallel: Parallel, fetcher: Fetcher, opened: Opening, limit: int
         return choices[name].value
 
     left = config.steps - opened.start
+    likely = "bf16" if objective.device.type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
+    objective.precision = likely if asked.precision == "auto" else asked.precision  # for the sizes of the activations
     micro_batch = settle("micro_batch", lambda: choose_micro_batch(parallel, fetcher, limit, left))
+    objective.precision = "fp32"
     forced = opened.memory_limit
     if forced and forced["of"] == memory_setting(asked, objective, group) and forced["micro_batch"] < micro_batch:
         micro_batch = forced["micro_batch"]

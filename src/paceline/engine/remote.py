@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from paceline.core.config import Execution
 from paceline.core.console import say
@@ -61,6 +62,8 @@ def check_ahead(run: Run, execution: Execution) -> None:
     if execution.wandb and not importlib.util.find_spec("wandb"):
         wandb.library()  # which says how to install it
     if execution.mirror:
+        if Path(execution.mirror.removeprefix("file://")).is_relative_to(run.path):
+            raise UserError(f"--mirror {execution.mirror} lies inside the run. Choose a place outside it.")
         try:
             _catch_up(run, Mirror(execution.mirror), every_checkpoint=False)
         except RunError as error:
@@ -124,7 +127,7 @@ def _catch_up(run: Run, mirror: Mirror, every_checkpoint: bool) -> bool:
 
 def _require_same(run: Run, identity: str, url: str) -> None:
     if run.exists() and run.record()["id"] != identity:
-        raise UserError(f"{url} holds another run than {run.path} does. Choose another folder, or another URL.")
+        raise UserError(f"{url} holds another run than {run.path} does. Move that folder away, or use another URL.")
     if not run.exists() and (other := foreign_file(run.path, (run.assets.name, run.data.name, "attempts"))):
         raise UserError(f"{run} is not a run, and holds files such as {other}. Choose another --out.")
 

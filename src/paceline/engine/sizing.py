@@ -47,7 +47,7 @@ def that_is_faster(parallel: Parallel, fetcher: Fetcher, size: int, passes: int)
 
     def seconds_each(size: int) -> float:
         trial = Trial(parallel, loaded := fetcher.fetch(_first(fetcher, size)))
-        return trial.cached("fp32 eager", trial.seconds) / loaded.samples
+        return trial.cached(f"{parallel.objective.precision} eager", trial.seconds) / loaded.samples
 
     objective, samples = parallel.objective, len(_first(fetcher, size).indices)
     if objective.device.type != "cpu" or parallel.in_lockstep or samples < 8 or passes * _LONG_PASS < _WORTH_TIMING:

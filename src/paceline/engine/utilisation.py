@@ -1,5 +1,7 @@
 """Model FLOPs utilisation: the arithmetic that the model needs each second, as a share of the cards' peak."""
 
+from contextlib import suppress
+
 from paceline.engine.batches import to_device
 from paceline.engine.device import hardware_name
 from paceline.engine.feed import few_samples
@@ -18,9 +20,12 @@ def utilisation_per_item(parallel: Parallel, train: Fetcher) -> float | None:
     from torch.utils.flop_counter import FlopCounterMode
 
     loaded = few_samples(train)
-    with objective.evaluating(), parallel.lent(), FlopCounterMode(display=False) as counter:
-        objective.forward(to_device(loaded.batch, objective.device))
+    flops = 0
+    with objective.evaluating(), parallel.lent(), suppress(Exception):  # the counter can't follow every model
+        with FlopCounterMode(display=False) as counter:
+            objective.forward(to_device(loaded.batch, objective.device))
+        flops = counter.get_total_flops()
     sizes = [(p.numel(), p.requires_grad) for p in objective.parameters()]
     trained = sum(size for size, trains in sizes if trains) / sum(size for size, _ in sizes)
     # Backward repeats each product for the input's gradient, and again for the weight's if that trains.
-    return counter.get_total_flops() * (2 + trained) / loaded.weight / (peak * parallel.group.world)
+    return flops * (2 + trained) / loaded.weight / (peak * parallel.group.world)

@@ -1,6 +1,7 @@
 """The files that another machine needs to go on with a run, under their paths within it."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,13 +11,14 @@ from pathlib import Path
 from paceline.core.run import Run
 
 MANIFEST = "manifest.json"
-_LEFT_OUT = ("checkpoints", "data", "damaged", "wandb")  # prepared data is made again from its source
+_LEFT_OUT = re.compile(r"checkpoints|data|wandb|attempts/\d+/damaged|(.*/)?\..*")  # data is prepared again
 
 
 def records_of(run: Run) -> Iterator[tuple[str, Path]]:
     """All but the checkpoints. run.json comes first, since it is what claims a place for this run."""
     for parent, folders, names in os.walk(run.path):
-        folders[:] = sorted(name for name in folders if name not in _LEFT_OUT and not name.startswith("."))
+        within = Path(parent).relative_to(run.path)
+        folders[:] = sorted(name for name in folders if not _LEFT_OUT.fullmatch((within / name).as_posix()))
         for name in sorted(names, key=lambda name: name != "run.json"):
             if not name.startswith(".") and (file := Path(parent, name)).is_file():
                 yield file.relative_to(run.path).as_posix(), file

@@ -10,7 +10,7 @@ import re
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from paceline.core.console import say
@@ -33,11 +33,14 @@ class Mirror:
         """Their sizes, by their paths within the run."""
         found = self._call("find", "", detail=True, missing={})
         sizes = {path[len(self._root) :].lstrip("/"): about["size"] for path, about in found.items()}
-        return {name: size for name, size in sizes.items() if name and ".." not in PurePosixPath(name).parts}
+        return {name: size for name, size in sizes.items() if name and not re.search(r"(^|/)\.", name)}
 
     def run_id(self) -> str | None:
+        return self._read("run.json", "id")
+
+    def _read(self, name: str, key: str) -> Any:
         with suppress(ValueError, KeyError, TypeError):
-            return json.loads(self._call("cat_file", "run.json", missing=b""))["id"]
+            return json.loads(self._call("cat_file", name, missing=b""))[key]
         return None
 
     def download(self, name: str, to: Path) -> None:
@@ -47,6 +50,8 @@ class Mirror:
     def upload(self, run: Run, keep: int, sound_until: float) -> None:
         """Bring the copy up to date. A checkpoint there from after step `sound_until` is known to be damaged."""
         steps, there = run.saved_steps(), self.files()  # first, so that the losses sent cover these checkpoints
+        if not self._sent:
+            self._require_same_history(run, there)
         for name, file in records_of(run):
             if self._sent.get(name) != (stamp := (file.stat().st_size, file.stat().st_mtime_ns)):
                 self._put(name, file.read_bytes())
@@ -55,6 +60,15 @@ class Mirror:
             if step not in saved_steps(there) or (step > sound_until and str(step) not in self._sent):
                 self._upload_checkpoint(run, step)
         self._prune(run, keep)
+
+    def _require_same_history(self, run: Run, there: dict[str, int]) -> None:
+        """The store may have been down when this launch asked what it holds."""
+        ours = {f"attempts/{a.path.name}/{a.file.name}": a.record().get("began") for a in run.attempts()}
+        newest = max((name for name in there if name.endswith("/attempt.json")), default=None)
+        if there and (
+            self.run_id() != run.record()["id"] or (newest and self._read(newest, "began") != ours.get(newest))
+        ):
+            raise UserError(f"{self.url} holds another run, or one that went on elsewhere. Give another --mirror.")
 
     def _upload_checkpoint(self, run: Run, step: int) -> None:
         with held_checkpoint(run, step) as files:
@@ -70,14 +84,21 @@ class Mirror:
                 self._call("rm_file", name)
 
     def _put(self, name: str, content: bytes | Path) -> None:
-        path = f"{self._root}/{name}"
-        if "s3" not in self._store.protocol:  # which has no folders, and would make a bucket of a misspelt name
-            retried(self.url, lambda: self._store.makedirs(path.rpartition("/")[0], exist_ok=True))
+        def put(path: str) -> None:
+            self._store.put_file(str(content), path) if isinstance(content, Path) else self._store.pipe_file(
+                path, content
+            )
+
+        def put_and_rename() -> None:
+            folder, _, last = f"{self._root}/{name}".rpartition("/")
+            self._store.makedirs(folder, exist_ok=True)
+            put(f"{folder}/.{last}")
+            self._store.mv(f"{folder}/.{last}", f"{folder}/{last}")
+
         try:
-            if isinstance(content, Path):
-                retried(self.url, lambda: self._store.put_file(str(content), path))
-            else:
-                retried(self.url, lambda: self._store.pipe_file(path, content))
+            # An object appears whole or not at all, and making its "folder" would make a bucket of a misspelt name.
+            has_objects = self.url.startswith(("s3", "gs", "gcs", "az", "abfs"))
+            retried(self.url, (lambda: put(f"{self._root}/{name}")) if has_objects else put_and_rename)
         except FileNotFoundError as error:
             raise UserError(f"{self.url} can't be written: {error}. Check its name, or create the bucket.") from None
 

@@ -1,5 +1,6 @@
 """Uploads happen in processes of their own, which read the run's files. However slow they are, no step waits."""
 
+import dataclasses
 import json
 import os
 import select
@@ -14,6 +15,7 @@ from paceline.core.config import Execution
 from paceline.core.console import say
 from paceline.core.run import Run
 
+SENT = "sent-to-wandb"  # in an attempt's folder, once all of it has been handed over
 _WANDB_SECONDS = 60  # to send the last rows. With checkpoints, the wait is for as long as an upload may take.
 _WANDB_CHECKPOINT_SECONDS = 1800
 
@@ -28,6 +30,13 @@ def uploading(run: Run, execution: Execution, start: int) -> Iterator[None]:
         if execution.mirror:  # the launcher uploads whatever is left at the end
             stack.enter_context(_beside("mirror", 0, str(run.path), execution.mirror, execution.keep, start))
         yield
+
+
+def send_missed(run: Run, execution: Execution) -> None:
+    """For a launch that has nothing to train."""
+    if any(not (attempt.path / SENT).exists() for attempt in run.attempts()):
+        with uploading(run, dataclasses.replace(execution, mirror=None), start=0):
+            pass
 
 
 @contextmanager

@@ -19,10 +19,9 @@ from paceline.core.files import unsealed
 from paceline.core.run import Attempt, Run
 from paceline.trackers.held import held_checkpoint, records_of
 from paceline.trackers.tensorboard import scalars_of
-from paceline.trackers.uploading import arguments, is_over
+from paceline.trackers.uploading import SENT, arguments, is_over
 
 SCHEME = "wandb://"
-_SENT = "sent-to-wandb"  # in an attempt's folder, once all of it has been handed over
 _ORPHAN_SECONDS = 10
 
 
@@ -67,7 +66,7 @@ class _Follower:
         where = "offline" if self._theirs.offline else f"{SCHEME}{self._theirs.entity}/{project}/{self._theirs.id}"
         say(f"W&B: run {self._theirs.id}, {self._theirs.url or ''}{' or ' * bool(self._theirs.url)}{where}.")
         attempts = run.attempts()
-        self._read = {attempt.path: 0 for attempt in attempts if not (attempt.path / _SENT).exists()}
+        self._read = {attempt.path: 0 for attempt in attempts if not (attempt.path / SENT).exists()}
         self._drawn_until = min(Attempt(path).record()["start"] for path in self._read)
         self._counter, self._step, self._checkpoint = self._theirs.step - 1, 0, 0
         self._previews: set[Path] = set()
@@ -114,7 +113,7 @@ class _Follower:
     def finish(self) -> None:
         self._theirs.finish(exit_code=int(self._run.last_attempt()["state"] not in ("finished", "stopped")))
         for path in self._read:
-            (path / _SENT).touch()
+            (path / SENT).touch()
 
 
 def _end_if_orphaned() -> None:

@@ -59,7 +59,7 @@ def _as_native(execution: Execution) -> Execution:
         return execution
     zero = read_deepspeed(execution.deepspeed)["zero_optimization"]
     strategy: Any = f"zero{zero['stage']}"
-    offload = zero.get("offload_optimizer", {}).get("device") == "cpu"
+    offload = all(zero.get(f"offload_{part}", {}).get("device") == "cpu" for part in ("optimizer", "param"))
     return dataclasses.replace(execution, deepspeed=None, strategy=strategy, offload=offload)
 
 

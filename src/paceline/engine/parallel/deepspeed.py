@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
@@ -33,6 +34,7 @@ class DeepSpeed(Parallel):
         os.environ["LOCAL_RANK"] = str(objective.device.index or 0)
         with redirect_stdout(sys.stderr):  # where its logger is to write
             self.library: Any = require("deepspeed", "--deepspeed")
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed|deepspeed")
         self.library.utils.logger.setLevel(logging.ERROR)
         # On a CPU it would first spend 40 s building a quicker all-reduce, which gloo can stand in for.
         self.library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -83,9 +85,19 @@ class DeepSpeed(Parallel):
             return parameter.detach().clone()
 
     def write(self, parameter: Tensor, value: Tensor) -> None:
-        self.library.utils.safe_set_full_fp32_param(parameter, value)
+        self.write_state(parameter, value)
         with self.library.zero.GatheredParameters(parameter, modifier_rank=0, enabled=self._by_layer):
             parameter.data.copy_(value)
+
+    def write_state(self, parameter: Any, value: Tensor, *key: str) -> None:
+        """A weight's float32 copy, or with a key, a part of its optimizer's state."""
+        utils = self.library.utils
+        setter = utils.safe_set_full_optimizer_state if key else utils.safe_set_full_fp32_param
+        if self._by_layer:  # where those fail on a size that doesn't divide over the ranks
+            setter = utils.safe_set_local_optimizer_state if key else utils.safe_set_local_fp32_param
+            padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % self.group.world))
+            value = padded.chunk(self.group.world)[self.group.rank]
+        setter(parameter, value, *key)
 
     @contextmanager
     def lent(self) -> Iterator[None]:

@@ -125,6 +125,6 @@ def _restore(learner: DeepSpeedLearner, folder: Path) -> None:
         own["step"].fill_(steps)
     for name, parameter in learner.by_adamw():
         for key in (key for key in _MOMENTS if f"{name}/{key}" in stored):
-            parallel.library.utils.safe_set_full_optimizer_state(parameter, stored[f"{name}/{key}"].to(device), key)
+            parallel.write_state(parameter, stored[f"{name}/{key}"].to(device), key)
     if learner.objective.precision == "fp16":
         vars(zero.loss_scaler).update(manifest["values"].get("deepspeed_scaler", {}))
