@@ -1,13 +1,12 @@
 """`plan` against the peak that torch's allocator really reaches on a rank, for every recipe and every strategy.
 
-Also what planning a Llama-3-70B shape costs.
+Also what planning a Llama-3-70B shape costs, and the resident memory of a rank with ddp and with zero3.
 
-usage: memory_plan.py
+usage: memory_plan.py [large]
 """
 
 import json
 import os
-import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -39,7 +38,7 @@ def one_rank(arguments):
 
     peak = peak_tensor_bytes(lambda: main(arguments))
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
-        print(json.dumps([peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024]))
+        print(peak)
 
 
 def trained(ranks, *flags):
@@ -55,7 +54,29 @@ def llama(folder, **shape):
     return folder
 
 
-def main():
+def resident():
+    """Of the largest of four ranks, for a GPT of 85 M weights."""
+    from corpora import write_text
+
+    flags = f"--data {write_text()} --block gpt2 --optimizer adamw --layers 12 --width 768 --context 16 --batch-size 4"
+    flags += " --steps 2 --valid-share 0 --precision fp32 --compile off --json"
+    for strategy in ("ddp", "zero3"):
+        command = [
+            *torchrun(4),
+            "-m",
+            "paceline",
+            "train",
+            "gpt",
+            *flags.split(),
+            "--strategy",
+            strategy,
+            "--out",
+            strategy,
+        ]
+        print(f"{strategy}: {measure(command).peak_mb:.0f} MB resident", flush=True)
+
+
+def main(cases):
     from corpora import tiny_recipe
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -63,17 +84,18 @@ def main():
         flags = ["--llm", llama("70b", **LLAMA_70B), "--bits", 16, "--stage", 2, "--batch-size", 64]
         large = measure([*PACELINE, "plan", "sign", *flags, "--procs", 8, "--memory", 64, "--json"])
         print(f"70B on 8 x 64 GB: {large.seconds:.1f} s, {large.peak_mb:.0f} MB, {large.result['recommended']}")
-        for name, ranks, more in CASES:
+        resident()
+        for name, ranks, more in cases:
             os.chdir(tempfile.mkdtemp(dir=scratch))
             flags = [*tiny_recipe(name)[0], *more.split(), "--precision", "fp32", "--compile", "off"]
             planned = measure([*PACELINE, "plan", *flags, "--procs", ranks, "--json"]).result["bytes"]["total"]
-            tensors, resident = trained(ranks, *flags)
+            tensors = trained(ranks, *flags)
             print(
                 f"{name} x {ranks} {more}: planned {planned / 1e6:.2f} MB, measured {tensors / 1e6:.2f}"
-                f" ({planned / tensors - 1:+.1%}); {resident / 1e6:.0f} MB resident",
+                f" ({planned / tensors - 1:+.1%})",
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    one_rank(sys.argv[1:]) if sys.argv[1:] else main()
+    one_rank(sys.argv[1:]) if sys.argv[1:2] == ["train"] else main([] if sys.argv[1:] else CASES)

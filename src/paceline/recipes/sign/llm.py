@@ -99,7 +99,7 @@ class LanguageModel:
             "lora_dropout": config.lora_dropout,
         }
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **sizes))
-        for layer in model.modules():
+        for layer in () if only_shapes() else model.modules():
             if isinstance(layer, peft.tuners.lora.LoraLayer) and layer.lora_A["default"].weight.is_meta:
                 layer.lora_A.to_empty(device="cpu")  # peft has put the adapter where its layer is
                 layer.lora_B.to_empty(device="cpu")
