@@ -15,7 +15,7 @@ from measure import PACELINE
 def main(steps=100_000):
     recipe, readings = f"{Path(__file__).parent.parent / 'tests/toys.py'}:Drawing", {}
     with tempfile.TemporaryDirectory() as out:
-        flags = f"--steps {steps} --save-every 200 --eval-every 500 --preview-every 500 --workers 1".split()
+        flags = f"--steps {steps} --save-every 200 --eval-every 500 --preview-every 500 --workers 0".split()
         with subprocess.Popen([*PACELINE, "train", recipe, "--out", out, *flags], stderr=subprocess.DEVNULL) as job:
             while job.poll() is None:
                 step = max((int(folder.name[5:]) for folder in Path(out).glob("checkpoints/step-*")), default=0)

@@ -31,7 +31,7 @@ from paceline.engine.group import Group
 from paceline.engine.loader import Fetcher
 from paceline.engine.objective import Objective, build_model
 from paceline.engine.parallel.strategies import learner_for, parallelize
-from paceline.engine.process import share_cores
+from paceline.engine.process import return_freed_memory, share_cores
 from paceline.engine.supported import warn_of_unused_flags
 from paceline.engine.taking_over import take_over
 from paceline.engine.training import train_on
@@ -89,6 +89,8 @@ def _build(
     splits = opening.open_splits(recipe)
     if opened.new:
         recipe.config = updated(recipe.config, {"steps": opening.steps_for(splits["train"])})
+    if opened.execution.deepspeed or (opened.execution.strategy != "ddp" and group.world > 1):
+        return_freed_memory(device.type)
     model = build_model(recipe)
     stored = opening.load_start(recipe, model, run.checkpoint(opened.start) if opened.start else None)
     group.first(lambda: opening.record_run(request, run, recipe, defaults, splits, model, new=opened.new))

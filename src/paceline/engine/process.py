@@ -10,7 +10,7 @@ import sys
 from paceline.core.machine import usable_cores
 from paceline.launch.ranks import Place
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def import_torch() -> None:
@@ -27,11 +27,20 @@ def import_torch() -> None:
 
 def keep_freed_memory(device: str) -> None:
     """Stop glibc from handing a step's activations back to the kernel, only to fault them in again."""
+    _tell_malloc(device, {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**30})
+
+
+def return_freed_memory(device: str) -> None:
+    """For a sharded model, whose gathered blocks would otherwise leave more holes in the heap than sharding saves."""
+    _tell_malloc(device, {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**24})
+
+
+def _tell_malloc(device: str, settings: dict[int, int]) -> None:
     if device != "cpu" or platform.system() != "Linux" or any(name.startswith("MALLOC_") for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**30)
+        for setting, value in settings.items():
+            mallopt(setting, value)
 
 
 def share_cores(place: Place) -> int:

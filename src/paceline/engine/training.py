@@ -45,7 +45,8 @@ def train_on(
     best = group.first(lambda: best_validation(run))
     validated = group.first(lambda: start in [row["step"] for row in history(run)[1]])
     mfu = utilisation_per_item(learner.parallel, splits["train"])
-    keep_freed_memory(device.type)
+    if not learner.parallel.in_lockstep:
+        keep_freed_memory(device.type)
 
     def note_limit(size: int) -> None:
         limit = {"micro_batch": size, "of": memory_setting(execution, learner.objective, group)}
