@@ -1,7 +1,7 @@
 """How much sooner does `char-small` reach the loss of a plain loop with nanoGPT's CPU recipe?
 
 Both are whole processes on raw text, and paceline's cache starts empty each time. On the first text, it is also given
-about as much time as the plain loop took.
+a little less time than the plain loop took.
 
 usage: time_to_loss.py TEXT...
 
@@ -50,7 +50,7 @@ def main(texts):
                 flush=True,
             )
         if text == texts[0]:
-            steps = ours.result["steps"] + int(0.9 * (peer.seconds - ours.seconds) / each)
+            steps = ours.result["steps"] + int(0.8 * (peer.seconds - ours.seconds) / each)
             ours, loss, _ = char_small(text, "--steps", steps, "--eval-every", 0)
             print(f"  {steps} steps: loss {loss:.4f} in {ours.seconds / peer.seconds:.2f} of its time", flush=True)
 
