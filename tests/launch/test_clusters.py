@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ def assert_ends_as_an_unbroken_run(run):
     assert_same_run(run, "unbroken")
 
 
+@pytest.mark.flaky(reruns=1)  # hurrying SLURM depends on the clock
 def test_a_submitted_job_is_signalled_requeues_and_ends_bit_for_bit():
     run = "it's a $run"
     with slurm() as (inside, ask):
@@ -33,6 +35,8 @@ def test_a_submitted_job_is_signalled_requeues_and_ends_bit_for_bit():
         wait_until(lambda: "PENDING" in ask("squeue", "--noheader", "--format=%T"))
         assert (show(run)["state"], show(run)["checkpoints"]) == ("stopped", [show(run)["step"]])
         Path("go").touch()
+        # SLURM would wait two minutes. It may be hurried, but it refuses a start in the second of the last one's end.
+        time.sleep(3)
         wait_until(lambda: ask("scontrol", "update", f"jobid={job}", "StartTime=now") or show(run)["attempts"] == 2)
         wait_until(lambda: "JobState=COMPLETED" in ask("scontrol", "show", "job", job))
     assert all(address.startswith("127.0.0.") for address in listening)
