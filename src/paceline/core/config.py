@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from paceline.core.errors import UserError
+from paceline.core.storage import is_url
 
 # Two ways to say one thing. Giving the first takes back the second, which otherwise wins.
 ALTERNATIVES = (("steps", "epochs"), ("batch_size", "batch_tokens"))
@@ -198,7 +199,7 @@ class Execution:
             )
         if self.offload and self.strategy == "ddp":
             raise UserError("--offload moves shards, and ddp has none. Add --strategy zero2 or zero3.")
-        if self.mirror and "://" not in self.mirror:
+        if self.mirror and not is_url(self.mirror):
             raise UserError(
                 f"--mirror is {self.mirror}, but must be a URL such as s3://bucket/name or file:///a/folder."
             )

@@ -18,6 +18,7 @@ from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
+from paceline.core.storage import is_url
 from paceline.core.values import field_types, plain, suggestion, updated
 
 EXECUTION = frozenset(field_types(Execution))
@@ -110,8 +111,8 @@ def execution_for(request: Request, defaults: Config, run: Run) -> Execution:
         preset = preset_values(defaults, request.preset)
         earlier = {name: value for name, value in preset.items() if name in EXECUTION - {"micro_batch"}}
     given = {name: value for name, value in request.values.items() if name in EXECUTION}
-    if given.get("mirror"):
-        given["mirror"] = absolute(given["mirror"]).rstrip("/") if "://" in given["mirror"] else given["mirror"]
+    if is_url(given.get("mirror") or ""):
+        given["mirror"] = absolute(given["mirror"]).rstrip("/")
     if given.get("deepspeed"):  # each of the two ways to shard takes back the other
         earlier |= {"strategy": "ddp", "offload": False}
         given["deepspeed"] = absolute(os.fspath(given["deepspeed"]))
@@ -154,4 +155,4 @@ def absolute(path: str) -> str:
     """So that a run can be resumed from any working directory. A URL stays as it is."""
     if re.search(r"://[^/]*:[^/]*@", path):
         raise UserError("A run stores its URLs, so they can't hold a password. Give keys through the environment.")
-    return path if "://" in path else os.path.normpath(Path(path).expanduser().absolute())
+    return path if is_url(path) else os.path.normpath(Path(path).expanduser().absolute())

@@ -14,6 +14,7 @@ from paceline.core.schemas import RunRecord, Source, TrainedAttempt, WatchedAtte
 from paceline.core.source import RecipeSource
 
 FORMAT = 1
+MANIFEST = "manifest.json"  # of a checkpoint
 
 
 class Run:

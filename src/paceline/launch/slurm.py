@@ -9,6 +9,7 @@ from typing import Literal
 
 from paceline.core.config import check_range, flag
 from paceline.core.errors import UserError
+from paceline.core.storage import is_url
 
 SITES = Path(__file__).with_name("sites")
 FOLDER = "slurm"  # for the scripts, the logs and the profiles
@@ -158,7 +159,7 @@ def _task(job: Job) -> list[str]:
 
 
 def _expanded(path: str) -> str:
-    return path if "://" in path else str(Path(path).expanduser())
+    return path if is_url(path) else str(Path(path).expanduser())
 
 
 def _seconds(limit: str) -> int:

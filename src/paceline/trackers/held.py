@@ -10,7 +10,6 @@ from pathlib import Path
 
 from paceline.core.run import Run
 
-MANIFEST = "manifest.json"
 _LEFT_OUT = re.compile(r"checkpoints|data|wandb|attempts/\d+/damaged|(.*/)?\..*")  # data is prepared again
 
 

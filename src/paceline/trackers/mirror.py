@@ -15,9 +15,9 @@ from typing import Any
 
 from paceline.core.console import say
 from paceline.core.errors import RunError, UserError
-from paceline.core.run import Run
+from paceline.core.run import MANIFEST, Run
 from paceline.core.storage import open_store, retried
-from paceline.trackers.held import MANIFEST, held_checkpoint, records_of
+from paceline.trackers.held import held_checkpoint, records_of
 from paceline.trackers.uploading import arguments, is_over
 
 _LOG_SECONDS, _RETRY_SECONDS = 300, 15
@@ -28,12 +28,12 @@ class Mirror:
         self.url = url
         self._store, self._root = open_store(url)
         self._sent: dict[str, tuple[int, int]] = {}
+        self._sent_steps: set[int] = set()
 
-    def files(self) -> dict[str, int]:
-        """Their sizes, by their paths within the run."""
-        found = self._call("find", "", detail=True, missing={})
-        sizes = {path[len(self._root) :].lstrip("/"): about["size"] for path, about in found.items()}
-        return {name: size for name, size in sizes.items() if name and not re.search(r"(^|/)\.", name)}
+    def files(self) -> list[str]:
+        """By their paths within the run."""
+        names = (path[len(self._root) :].lstrip("/") for path in self._call("find", "", missing=[]))
+        return [name for name in names if name and not re.search(r"(^|/)\.", name)]
 
     def run_id(self) -> str | None:
         return self._read("run.json", "id")
@@ -56,12 +56,13 @@ class Mirror:
             if self._sent.get(name) != (stamp := (file.stat().st_size, file.stat().st_mtime_ns)):
                 self._put(name, file.read_bytes())
                 self._sent[name] = stamp
+        complete = saved_steps(there)
         for step in reversed(steps):
-            if step not in saved_steps(there) or (step > sound_until and str(step) not in self._sent):
+            if step not in complete or (step > sound_until and step not in self._sent_steps):
                 self._upload_checkpoint(run, step)
         self._prune(run, keep)
 
-    def _require_same_history(self, run: Run, there: dict[str, int]) -> None:
+    def _require_same_history(self, run: Run, there: list[str]) -> None:
         """The store may have been down when this launch asked what it holds."""
         ours = {f"attempts/{a.path.name}/{a.file.name}": a.record().get("began") for a in run.attempts()}
         newest = max((name for name in there if name.endswith("/attempt.json")), default=None)
@@ -74,7 +75,7 @@ class Mirror:
         with held_checkpoint(run, step) as files:
             for name, file in sorted(files.items(), key=lambda item: item[1].name == MANIFEST):
                 self._put(name, file)
-            self._sent[str(step)] = 0, 0
+            self._sent_steps.add(step)
 
     def _prune(self, run: Run, keep: int) -> None:
         complete = saved_steps(there := self.files())
@@ -85,9 +86,10 @@ class Mirror:
 
     def _put(self, name: str, content: bytes | Path) -> None:
         def put(path: str) -> None:
-            self._store.put_file(str(content), path) if isinstance(content, Path) else self._store.pipe_file(
-                path, content
-            )
+            if isinstance(content, Path):
+                self._store.put_file(str(content), path)
+            else:
+                self._store.pipe_file(path, content)
 
         def put_and_rename() -> None:
             folder, _, last = f"{self._root}/{name}".rpartition("/")
@@ -102,11 +104,9 @@ class Mirror:
         except FileNotFoundError as error:
             raise UserError(f"{self.url} can't be written: {error}. Check its name, or create the bucket.") from None
 
-    def _call(self, method: str, name: str, missing: Any = None, **options: Any) -> Any:
+    def _call(self, method: str, name: str, missing: Any = None) -> Any:
         try:
-            return retried(
-                self.url, lambda: getattr(self._store, method)(f"{self._root}/{name}".rstrip("/"), **options)
-            )
+            return retried(self.url, lambda: getattr(self._store, method)(f"{self._root}/{name}".rstrip("/")))
         except FileNotFoundError:
             return missing
 
@@ -115,7 +115,7 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if (match := re.match(r"checkpoints/step-(\d+)/", name)) else None
 
 
-def saved_steps(files: dict[str, int]) -> list[int]:
+def saved_steps(files: list[str]) -> list[int]:
     return sorted(step for name in files if name.endswith(MANIFEST) and (step := step_of(name)) is not None)
 
 

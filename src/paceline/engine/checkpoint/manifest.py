@@ -7,10 +7,9 @@ from typing import Any
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.files import check_format, json_digest, sha256_of, write_json
-from paceline.core.run import Run
+from paceline.core.run import MANIFEST, Run
 
 FORMAT = 1
-MANIFEST = "manifest.json"
 
 
 class Damaged(Exception):

@@ -19,12 +19,7 @@ def read_weights(folder: Path, *, ema: bool = True) -> Mapping[str, Any]:
     tied = {f"ema/{alias[6:]}": f"ema/{name[6:]}" for alias, name in manifest["aliases"].items()}
     manifest["aliases"] |= {alias: name for alias, name in tied.items() if name in manifest["tensors"]}
     parts: list[Any] = [Stored(folder, manifest, prefix) for prefix in ["ema/"] * ema + ["model/"]]
-    return _Layered(*parts)
-
-
-class _Layered(ChainMap[str, Any]):
-    def __getitem__(self, name: str) -> Any:
-        return next(part for part in self.maps if name in part)[name]
+    return ChainMap(*parts)
 
 
 def mean_weights(folders: list[Path]) -> Mapping[str, Any]:
