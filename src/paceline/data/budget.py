@@ -62,8 +62,11 @@ class BudgetPlan:
 
     def count(self, step: int) -> int:
         """How many micro-batches this rank runs in a step. It may be none."""
+        return len(range(self.rank, self._pieces(self.size(step)), self.world))
+
+    def size(self, step: int) -> int:
         start, stop = self._slots(step)
-        return len(range(self.rank, self._pieces(stop - start), self.world))
+        return stop - start
 
     def batch(self, step: int) -> MicroBatch:
         epoch = (step - 1) // len(self.packing)

@@ -50,6 +50,10 @@ class Plan:
         """How many micro-batches this rank runs in a step. It may be none."""
         return len(self._starts)
 
+    def size(self, step: int) -> int:
+        """How many samples all ranks together have in a step."""
+        return self.batch_size
+
     def batch(self, step: int) -> MicroBatch:
         """The whole batch of a step. Steps count from 1."""
         return self._at(np.arange((step - 1) * self.batch_size, step * self.batch_size, dtype=np.uint64))

@@ -9,6 +9,7 @@ import numpy as np
 
 from paceline.core.console import say
 from paceline.core.errors import Restart, UserError
+from paceline.core.recipe import defines
 from paceline.data.plan import fixed
 from paceline.engine.loader import Fetcher, Loaded, Loader
 from paceline.engine.memory import OutOfMemory
@@ -30,6 +31,7 @@ class Feed:
         """`note_limit` stores a micro-batch that memory has forced. The workers' sampled stacks go to `log`."""
         self._splits, self._parallel, self._last = splits, parallel, steps.stop - 1
         self._workers, self._log, self._note_limit = workers, log, note_limit
+        self._recipe_counts = defines(splits["train"].recipe, "count")
         self._filler = few_samples(splits["train"])._replace(weight=0.0) if parallel.in_lockstep else None
         self._open(steps.start, micro_batch)
 
@@ -49,6 +51,12 @@ class Feed:
         """Those that count for something, and fillers where all ranks must run as many."""
         mine = [loaded for loaded in itertools.islice(self._loaded, self.plan.count(step)) if loaded.weight]
         return mine + [self._filler] * (self._longest.count(step) - len(mine)) if self._filler else mine
+
+    def global_count(self, step: int, mine: list[Loaded]) -> float:
+        """What the step's loss is over, on all ranks together. They have to talk only if the recipe counts."""
+        if self._recipe_counts:
+            return self._parallel.group.sum([sum(loaded.weight for loaded in mine)])[0]
+        return float(self.plan.size(step))
 
     def shrink(self, step: int, failure: OutOfMemory) -> None:
         """Cut the batches from `step` on into pieces half the size."""

@@ -15,6 +15,7 @@ from paceline.hardware.meeting import join
 from paceline.launch.ranks import Place
 
 T = TypeVar("T")
+Votes = list[bool]
 
 _PATIENT = timedelta(days=7)  # rank 0 may be preparing 300 GB. A peer that dies is noticed at once regardless.
 
@@ -40,6 +41,10 @@ class Group:
         totals = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(totals, group=self._prompt)
         return totals.numpy().tolist()
+
+    def any(self, votes: Votes) -> Votes:
+        """For each vote, whether some rank has cast it."""
+        return list(map(bool, self.sum(votes)))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

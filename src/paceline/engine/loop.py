@@ -32,21 +32,20 @@ def steps(
     learner: Learner, feed: Feed, numbers: range, wishes: dict[str, Callable[[], bool]], spans: Spans
 ) -> Iterator[Step]:
     """Train. `wishes` are things that a rank may want for reasons of its own, such as a signal or its clock."""
-    number, group = numbers.start, learner.parallel.group
+    number = numbers.start
     while number in numbers:
         with spans("input"):
             micro_batches = feed.take(number)
         with spans("peers"):
-            # One exchange among the hosts gives the global count, and makes any rank's wish everybody's.
-            count, *votes = group.sum([sum(m.weight for m in micro_batches), *(wish() for wish in wishes.values())])
-        agreed = frozenset(itertools.compress(wishes, votes))
+            count = feed.global_count(number, micro_batches)
         try:
-            outcome = learner.step(number, micro_batches, count)
+            outcome, agreed = learner.step(number, micro_batches, count, [wish() for wish in wishes.values()])
         except OutOfMemory as failure:
             feed.shrink(number, failure)
             continue
-        yield Step(number, count, outcome, time.time(), agreed, last="stop" in agreed or number == numbers[-1])
-        number = numbers.stop if "stop" in agreed else number + 1
+        wished = frozenset(itertools.compress(wishes, agreed))
+        yield Step(number, count, outcome, time.time(), wished, last="stop" in wished or number == numbers[-1])
+        number = numbers.stop if "stop" in wished else number + 1
 
 
 def run_loop(training: Iterator[Step], tasks: list[Task], spans: Spans, done: Callable[[], bool]) -> None:

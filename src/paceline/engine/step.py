@@ -14,6 +14,7 @@ from torch import Tensor
 from paceline.core.errors import UserError
 from paceline.engine.batches import to_device
 from paceline.engine.ema import Ema
+from paceline.engine.group import Votes
 from paceline.engine.loader import Loaded
 from paceline.engine.memory import OutOfMemory, is_out_of_memory
 from paceline.engine.optimizer import AdamWMuon, Optimizer, build_optimizer
@@ -51,25 +52,28 @@ class Learner:
     def _start(self) -> None:
         """For a subclass that hands the optimizer on."""
 
-    def step(self, number: int, micro_batches: list[Loaded], global_count: float) -> Outcome:
-        """Raises OutOfMemory before it has changed a weight."""
+    def step(
+        self, number: int, micro_batches: list[Loaded], global_count: float, votes: Votes
+    ) -> tuple[Outcome, Votes]:
+        """Also gives all ranks' `votes`, which travel with the gradients. OutOfMemory leaves the weights unchanged."""
         factor = rate_factor(self.config, number)
         for group, peak in zip(self.optimizer.param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * factor
         lr = self._peak_rates[0] * factor
         if not global_count:  # no rank has anything to learn from
-            return Outcome([], None, lr)
-        means = self._accumulate(micro_batches, global_count)
+            return Outcome([], None, lr), self.parallel.group.any(votes)
+        means, too_large = self._accumulate(micro_batches, global_count)
+        votes = self._reduce(too_large, votes)
         with self._spans("optimizer"):
             norm = self._update(number)
             if self.ema:
                 self.ema.update(number)
             self.parallel.after_step()
-        return Outcome(means, norm, lr)
+        return Outcome(means, norm, lr), votes
 
-    def _accumulate(self, micro_batches: list[Loaded], global_count: float) -> Means:
+    def _accumulate(self, micro_batches: list[Loaded], global_count: float) -> tuple[Means, int]:
+        """With the samples of the pass that ran out of memory, or 0."""
         means: Means = []
-        too_large = 0
         self.parallel.begin()
         for left, loaded in zip(reversed(range(len(micro_batches))), micro_batches, strict=True):
             try:
@@ -81,17 +85,19 @@ class Learner:
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                too_large = loaded.samples
-                break
+                return means, loaded.samples
+        return means, 0
+
+    def _reduce(self, too_large: int, votes: Votes) -> Votes:
         if too_large and self.parallel.in_lockstep:
             raise OutOfMemory(self.parallel.group.rank, too_large, shared=False)
         with self._spans("backward") if self.parallel.group.world > 1 else nullcontext():
-            failed = self.parallel.reduce(failed=bool(too_large))
+            failed, *votes = self.parallel.reduce([bool(too_large), *votes])
         if failed:
             self.model.zero_grad()
             samples, rank = min((n, rank) for rank, n in enumerate(self.parallel.group.gather(too_large)) if n)
             raise OutOfMemory(rank, samples, shared=True)
-        return means
+        return votes
 
     def _pass(self, loaded: Loaded, weight: float, *, last: bool) -> dict[str, Tensor]:
         with self._spans("copy"):

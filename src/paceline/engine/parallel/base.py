@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from paceline.engine.group import Group
+from paceline.engine.group import Group, Votes
 from paceline.engine.objective import Objective
 from paceline.engine.parallel.parts import local
 
@@ -39,12 +39,21 @@ class Parallel:
         """The ranks' gradients are to be added, not averaged."""
         loss.backward()
 
-    def reduce(self, *, failed: bool) -> bool:
-        """Finish adding up the gradients. Returns whether any rank has failed, which makes them worthless."""
-        return failed
+    def reduce(self, votes: Votes) -> Votes:
+        """Finish adding up the gradients. Returns, for each vote, whether some rank has cast it."""
+        return self.group.any(votes)
 
     def clip(self, parameters: list[nn.Parameter], limit: float) -> Tensor:
-        return torch.nn.utils.clip_grad_norm_(parameters, limit)
+        """Returns the gradient's norm, as it was before."""
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = self._norm(gradients) if gradients else torch.zeros((), device=self.objective.device)
+        factor, rows = (limit / (norm + 1e-6)).clamp(max=1), list(map(local, gradients))
+        for device in {part.device for part in rows}:
+            torch._foreach_mul_([part for part in rows if part.device == device], factor.to(device))
+        return norm
+
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
 
     def after_step(self) -> None:
         """Give every rank the buffers of rank 0, so that a checkpoint holds all the state there is."""

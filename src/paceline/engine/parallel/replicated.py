@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paceline.core.errors import UserError
-from paceline.engine.group import Group
+from paceline.engine.group import Group, Votes
 from paceline.engine.objective import Objective
 from paceline.engine.parallel.base import Parallel, broadcast
 
 _BUCKET_BYTES = 25 * 2**20
+_MOST_VOTES = 16
 
 
 class Replicated(Parallel):
@@ -33,7 +34,7 @@ class Replicated(Parallel):
 
     def _allocate(self) -> None:
         """At the first step, so that a trial pass before it reduces nothing."""
-        votes = len(self._parameters) + 1  # whether each has a gradient, and whether a pass has failed
+        votes = len(self._parameters) + _MOST_VOTES  # whether each has a gradient, and the step's own
         for number, bucket in enumerate(self._buckets):
             sizes = [parameter.numel() for parameter in bucket]
             # On a CPU the votes travel with the last bucket. From a GPU, reading them there would be a host sync.
@@ -54,7 +55,7 @@ class Replicated(Parallel):
         torch._foreach_zero_(self._flats)
         for parameter, view in zip(self._parameters, self._views, strict=True):
             parameter.grad = view
-        self._used = [0] * len(self._parameters)
+        self._used = [False] * len(self._parameters)
         self._sent: list[Any] = []
 
     def forward(self, batch: Any, *, last: bool) -> dict[str, Tensor]:
@@ -62,7 +63,7 @@ class Replicated(Parallel):
         return self.objective(batch)
 
     def _arrived(self, bucket: int, index: int, parameter: Tensor) -> None:
-        self._used[index] = 1
+        self._used[index] = True
         if self._awaited is None:
             return
         if bucket < len(self._sent):
@@ -74,19 +75,18 @@ class Replicated(Parallel):
     def _send(self) -> None:
         self._sent.append(dist.all_reduce(self._flats[len(self._sent)], async_op=True))
 
-    def reduce(self, *, failed: bool) -> bool:
-        votes = [*self._used, int(failed)]
-        if self._carried is not None:
-            self._carried.copy_(torch.tensor(votes))
+    def reduce(self, votes: Votes) -> Votes:
+        votes = [*self._used, *votes]
+        carried = None if self._carried is None else self._carried[: len(votes)].copy_(torch.tensor(votes))
         while len(self._sent) < len(self._flats):
             self._send()
         for work in self._sent:
             work.wait()  # on a GPU, it is the stream that waits
-        *used, failures = self.group.sum(votes) if self._carried is None else self._carried.tolist()
-        for parameter, ranks in zip(self._parameters, used, strict=True):
-            if not ranks:
+        votes = self.group.any(votes) if carried is None else carried.bool().tolist()
+        for parameter, is_used in zip(self._parameters, votes, strict=False):
+            if not is_used:
                 parameter.grad = None  # as in one process, where the optimizer then leaves it alone
-        return bool(failures)
+        return votes[len(self._parameters) :]
 
 
 def _in_buckets(parameters: list[nn.Parameter]) -> list[list[nn.Parameter]]:

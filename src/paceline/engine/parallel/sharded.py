@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from paceline.core.config import Execution
 from paceline.core.errors import RunError, UserError
 from paceline.engine.blocks import separable_blocks
-from paceline.engine.group import Group
+from paceline.engine.group import Group, Votes
 from paceline.engine.objective import Objective
 from paceline.engine.parallel.base import Parallel, broadcast
 from paceline.engine.parallel.parts import is_sharded, local
@@ -70,14 +70,13 @@ class Sharded(Parallel):
     def backward(self, loss: Tensor) -> None:
         (loss * self.group.world).backward()  # FSDP takes the mean over the ranks
 
-    def reduce(self, *, failed: bool) -> bool:
+    def reduce(self, votes: Votes) -> Votes:
         for parameter in self._whole:
             if parameter.grad is not None:
                 dist.all_reduce(parameter.grad.div_(self.group.world))
-        return failed
+        return super().reduce(votes)
 
-    def clip(self, parameters: list[nn.Parameter], limit: float) -> Tensor:
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    def _norm(self, gradients: list[Tensor]) -> Tensor:
         rows, copies = list(map(local, gradients)), self._mesh.size(-1)
         squares = [
             (norm.float().square() if is_sharded(gradient) else norm.float().square() / copies).to(
@@ -86,9 +85,6 @@ class Sharded(Parallel):
             for gradient, norm in zip(gradients, torch._foreach_norm(rows), strict=True)
         ]
         dist.all_reduce(total := torch.stack(squares).sum(), group=self._mesh.get_group(self._mesh.ndim - 1))
-        factor = (limit / (total.sqrt() + 1e-6)).clamp(max=1)
-        for device in {part.device for part in rows}:
-            torch._foreach_mul_([part for part in rows if part.device == device], factor.to(device))
         return total.sqrt()
 
     @contextmanager
@@ -115,7 +111,7 @@ class Sharded(Parallel):
     def _serve(self, wanted: int | None, *_: Any) -> None:
         """Take part in gathering blocks until the wanted one is here, or until no rank wants any."""
         indices = range(len(self._blocks))
-        while self._by_block and indices and any(votes := self.group.sum([index == wanted for index in indices])):
+        while self._by_block and indices and any(votes := self.group.any([index == wanted for index in indices])):
             # The nearest one after the last, which brings ranks that are out of step back together.
             self._served = min((i for i in indices if votes[i]), key=lambda i: (i - self._served - 1) % len(indices))
             self._blocks[self._served].unshard()
