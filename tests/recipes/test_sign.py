@@ -20,7 +20,7 @@ from paceline.data.clips.clip import Clip
 from paceline.data.clips.index import ClipIndex
 from paceline.data.text.tokenizer import HuggingFace
 from paceline.engine.opening import attach
-from paceline.recipes.sign import chat
+from paceline.recipes.sign import chat, packing
 from paceline.recipes.sign.config import SignConfig
 from paceline.recipes.sign.recipe import Sign
 from paceline.recipes.sign.scores import text_scores
@@ -255,3 +255,21 @@ def test_bad_input_gets_its_cause(damage, flags, message):
     write_clip_table()
     damage()
     assert message in refused(*TINY, "--data", "clips", "--out", "run", *flags)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3"])
+def test_a_packed_batch_gives_what_transformers_does_for_each_sample_alone(llm, family, monkeypatch):
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 400, "head_dim": 32}
+    config = getattr(transformers, f"{family}Config")(num_attention_heads=2, num_key_value_heads=1, **shape)
+    (theirs := transformers.AutoModelForCausalLM.from_config(config).eval()).save_pretrained("llm")
+    cli(*TINY, *llm, "--data", write_clip_table(), "--out", "run", "--steps", 1, "--pool", 1)
+    recipe = opened("run")
+    (model := recipe.model()).llm = theirs
+    samples, rows = [recipe.data("valid")[number] for number in range(3)], []
+    monkeypatch.setattr(packing, "_ATTENTION_COST", 100)
+    with theirs.model.norm.register_forward_hook(lambda *call: rows.append(len(call[2]))):
+        logits = model(recipe.collate(samples))
+    assert rows == [1]
+    for ours, sample in zip(logits, samples, strict=True):
+        alone = theirs(inputs_embeds=model.embed(recipe.collate([sample]))[:, :-1]).logits[0]
+        torch.testing.assert_close(ours[-len(sample.answer) :], alone[-len(sample.answer) :])

@@ -10,6 +10,7 @@ from paceline.core.errors import UserError
 from paceline.data.text.tokens import PADDING
 from paceline.recipes.sign.config import SignConfig
 from paceline.recipes.sign.llm import LanguageModel
+from paceline.recipes.sign.packing import packed
 from paceline.recipes.sign.samples import Batch
 
 
@@ -53,10 +54,15 @@ class SignModel(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """The logits for `batch.targets`."""
-        real, answer = batch.real[:, :-1], batch.targets.size(1)
+        vectors, real, answer = self.embed(batch)[:, :-1], batch.real[:, :-1], batch.targets.size(1)
+        if "logits_to_keep" in self._accepts and (row := packed(real, batch.opening, self.llm.config)):
+            vectors, mask = vectors[row.kept][None], torch.where(row.allowed, 0, -torch.inf).to(vectors.dtype)
+            options = {"position_ids": row.positions[None], "logits_to_keep": row.places(answer)}
+            output = self.llm(inputs_embeds=vectors, attention_mask=mask[None, None], use_cache=False, **options)
+            return output.logits.view(len(real), answer, -1).float()
         optional = {"position_ids": (real.cumsum(1) - 1).clamp_min(0), "logits_to_keep": answer}
         optional = {name: value for name, value in optional.items() if name in self._accepts}
-        output = self.llm(inputs_embeds=self.embed(batch)[:, :-1], attention_mask=real, use_cache=False, **optional)
+        output = self.llm(inputs_embeds=vectors, attention_mask=real, use_cache=False, **optional)
         return output.logits[:, -answer:].float()
 
     def generate(self, batch: Batch, beam: int, most: int, end: int) -> list[list[int]]:

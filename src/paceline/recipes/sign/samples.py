@@ -71,10 +71,11 @@ class Batch(NamedTuple):
     targets: Tensor  # for the last positions
     streams: list[Tensor]  # each holds the frames of every sample, end to end
     references: list[str]
+    opening: int  # how many tokens all samples start with
 
     def to(self, device: torch.device) -> "Batch":
-        streams = [frames.to(device) for frames in self.streams]
-        return Batch(self.tokens.to(device), self.real.to(device), self.targets.to(device), streams, self.references)
+        moved = {name: getattr(self, name).to(device) for name in ("tokens", "real", "targets")}
+        return self._replace(streams=[frames.to(device) for frames in self.streams], **moved)
 
 
 class Samples:
@@ -190,6 +191,7 @@ def collate(samples: list[Sample], chat: Chat) -> Batch:
         _padded_left([sample.answer for sample in samples], PADDING),
         streams,
         [sample.reference for sample in samples],
+        len(chat.opening),
     )
 
 
