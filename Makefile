@@ -28,6 +28,7 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/step_speed.py cpu
 	$(BIN)/python benchmarks/against_trainers.py "$(DATA)"
 	$(BIN)/python benchmarks/sampling_speed.py
+	$(BIN)/python benchmarks/translation_speed.py "$(DATA)/multi30k"
 	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/step_overhead.py
 	$(BIN)/python benchmarks/ddp_step.py

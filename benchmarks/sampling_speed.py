@@ -19,13 +19,13 @@ from paceline.recipes.translate.model import Transformer
 from paceline.recipes.translate.search import beam_search
 
 
-def compare(title, ours, theirs):
+def compare(title, ours, theirs, rounds=7):
     def seconds(action):
         began = time.perf_counter()
         action()
         return time.perf_counter() - began
 
-    mine, peer = map(statistics.median, zip(*((seconds(ours), seconds(theirs)) for _ in range(3)), strict=True))
+    mine, peer = map(statistics.median, zip(*((seconds(ours), seconds(theirs)) for _ in range(rounds)), strict=True))
     print(f"{title}: {mine:.2f} s against {peer:.2f}: {peer / mine:.2f}x", flush=True)
 
 
@@ -45,10 +45,10 @@ def translate(sentences, length=20):
     shape = {"width": 192, "ffn": 768, "heads": 4, "encoder_layers": 3, "decoder_layers": 3}
     ours, theirs = Transformer(TranslateConfig(**shape), 6000, end=1).eval(), marian().eval()
     source, limits, steps = torch.randint(2, 6000, (sentences, 16)), torch.full((sentences,), length), []
-    ours.decoder[0].register_forward_hook(lambda _, inputs, __: steps.append(len(inputs[0])))
+    ours.decoder[0].register_forward_hook(lambda _, inputs, __: steps.append(inputs[0].shape[:2].numel()))
     compare(
         f"translate, {sentences} sentences at a beam of 4",
-        lambda: beam_search(ours, source, limits, beam=4, penalty=1.0),
+        lambda: torch.inference_mode()(beam_search)(ours, source, limits, beam=4, penalty=1.0),  # as `sample` does
         lambda: theirs.generate(source, num_beams=4, min_new_tokens=length, max_new_tokens=length),
     )
     assert steps[:length] == [sentences, *[4 * sentences] * (length - 1)], "the search ended early"

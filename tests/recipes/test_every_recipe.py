@@ -1,5 +1,7 @@
 """The promises of the engine, kept by each built-in recipe."""
 
+from pathlib import Path
+
 import pytest
 from support import assert_same_run, cli, show, snapshot
 
@@ -25,6 +27,11 @@ def test_a_run_that_moves_through_every_strategy_and_world_size_equals_one_proce
     sharded = show("moved")["validations"][-1]
     scores = cli("eval", "moved", "--json").json()
     assert {name: scores[name] for name in sharded} == pytest.approx(sharded, rel=1e-4)
+    if flags[0] in ("gpt", "translate"):  # which sample in inference mode
+        sample = ["sample", "moved", "--prompt", "the cat", *["--tokens", 5] * (flags[0] == "gpt"), "--out"]
+        cli(*sample, "sharded.txt", "--procs", 2)
+        cli(*sample, "whole.txt")
+        assert Path("sharded.txt").read_text() == Path("whole.txt").read_text()
     cli("resume", "moved", "--procs", 1, "--offload", "--no-recompute")
     assert_same_run("one", "moved", tolerance=1e-4)
 

@@ -10,6 +10,7 @@ from paceline.recipes.attention import attention
 from paceline.recipes.gpt.config import GptSampling
 from paceline.recipes.gpt.generate import draw
 from paceline.recipes.linear import Linear
+from paceline.recipes.translate.search import largest
 
 
 def assert_same_with_gradients(ours, theirs, inputs, **tolerance):
@@ -63,3 +64,11 @@ def test_tokens_are_drawn_by_their_probabilities():
     logits, options = torch.tensor([0.1, 0.0, 0.6, 0.3, 0.0]).log(), GptSampling(temperature=1)
     drawn = torch.tensor([draw(logits, options) for _ in range(3000)]).bincount(minlength=5) / 3000
     assert drawn.tolist() == pytest.approx([0.1, 0, 0.6, 0.3, 0], rel=0.15)
+
+
+@pytest.mark.parametrize("size", [100, 1024, 1100])
+def test_the_largest_values_are_torchs(size):
+    torch.manual_seed(0)
+    values = torch.randn(5, 3, size)
+    values[0, 0, -2:], values[1, 1, 64:68], values[2, 2, :70] = torch.tensor([8, 9]), torch.arange(5, 9), -torch.inf
+    torch.testing.assert_close(tuple(largest(values, 4)), tuple(values.topk(4)))

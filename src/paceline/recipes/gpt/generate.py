@@ -9,6 +9,7 @@ from paceline.recipes.gpt.config import GptSampling
 from paceline.recipes.gpt.layers import Cache, LanguageModel
 
 
+@torch.inference_mode()  # a tenth quicker than no_grad, for so many small tensors
 def generate(model: LanguageModel, prompt: list[int], vocabulary: int, options: GptSampling) -> Iterator[int]:
     """Continue a prompt of at least one token, with ids below `vocabulary`.
 

@@ -1,7 +1,8 @@
 """The Transformer of "Attention Is All You Need", with fairseq's conventions.
 
 The decoder starts from the end token. While translating it runs one position at a time, with several hypotheses
-for each sentence; those attend to the source as so many queries, so the source's keys are never copied.
+for each sentence. Those attend as so many queries, to the source and to all that the sentence's hypotheses have
+written, where a mask shows each its own ancestors. So no key is copied when the beam is reordered.
 """
 
 import functools
@@ -32,7 +33,9 @@ class Dropout(nn.Dropout):
     """On a CPU, torch draws a random number for each element, on one thread. Here one draw serves four."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu):
+        if not (self.training and self.p):
+            return x
+        if not x.is_cpu:
             return super().forward(x)
         draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         kept = draws.view(torch.int16)[: x.numel()].view(x.shape) >= int(self.p * 2**16) - 2**15
@@ -47,24 +50,26 @@ def positions(start: int, stop: int, width: int, device: torch.device) -> Tensor
 
 
 class Past:
-    """What a decoder layer remembers while translating: the keys and values of the source and of each hypothesis."""
+    """What a decoder layer remembers while translating: the keys and values of the source and of all hypotheses."""
 
     def __init__(self) -> None:
         self.source: Tensor | None = None
-        self.own: list[Tensor] = []
+        self.ancestors: Tensor | None = None  # (sentences, 1, hypotheses, keys): what the next queries may attend to
+        self.length = self._used = 0
+        self._own = torch.empty(2, 0, 0, 0, 0)  # (keys and values, sentences, heads, room, size)
 
-    @property
-    def length(self) -> int:
-        return self.own[0].size(2) if self.own else 0
+    def extend(self, new: Tensor) -> Tensor:
+        start, self._used, self.length = self._used, self._used + new.size(3), self.length + 1
+        if self._used > self._own.size(3):
+            before, self._own = self._own, new.new_empty(*new.shape[:3], 3 * self._used, new.size(4))
+            if start:
+                self._own[:, :, :, :start] = before[:, :, :, :start]
+        self._own[:, :, :, start : self._used] = new
+        return self._own[:, :, :, : self._used]
 
-    def extend(self, *new: Tensor) -> list[Tensor]:
-        self.own = [torch.cat(pair, dim=2) for pair in zip(self.own, new, strict=True)] if self.own else list(new)
-        return self.own
-
-    def select(self, hypotheses: Tensor, sentences: Tensor | None) -> None:
-        self.own = [cached.index_select(0, hypotheses) for cached in self.own]
-        if sentences is not None and self.source is not None:
-            self.source = self.source[:, sentences]
+    def keep(self, sentences: Tensor) -> None:
+        assert self.source is not None
+        self.source, self._own = self.source.index_select(1, sentences), self._own.index_select(1, sentences)
 
 
 class Layer(nn.Module):
@@ -85,19 +90,19 @@ class Layer(nn.Module):
         """`real` marks the source's tokens, and `source` is the encoder's output. `past` is filled and extended."""
 
         def attend_to_self(x: Tensor) -> Tensor:
-            queries, keys, values = self.heads(self.qkv(x))
+            parts = self.heads(self.qkv(x))
             if source is None:
-                return self.out(self._attend(queries, keys, values, attn_mask=real))
-            if past is not None:
-                keys, values = past.extend(keys, values)
-            return self.out(self._attend(queries, keys, values, is_causal=past is None))
+                return self.out(self._attend(*parts, attn_mask=real))
+            if past is None:
+                return self.out(self._attend(*parts, is_causal=True))
+            return self.out(self._attend(parts[0], *past.extend(parts[1:]), attn_mask=past.ancestors))
 
         def attend_to_source(x: Tensor) -> Tensor:
             known = self.heads(self.cross_kv(source)) if past is None or past.source is None else past.source
             if past is not None:
                 past.source = known
-            (queries,) = self.heads(self.cross_q(x).view(len(real), -1, x.size(2)))
-            return self.cross_out(self._attend(queries, *known, attn_mask=real)).view(x.shape)
+            (queries,) = self.heads(self.cross_q(x))
+            return self.cross_out(self._attend(queries, *known, attn_mask=real))
 
         x = self._branch(self.norms[0], x, attend_to_self)
         if source is not None:
@@ -151,23 +156,26 @@ class Transformer(nn.Module):
     def encode(self, source: Tensor) -> tuple[Tensor, Tensor]:
         """Which source tokens are real, and their vectors."""
         real = (source >= 0)[:, None, None]
-        x = self._embed(source, self.source_embedding, 0)
+        x = self._embed(source, self.source_embedding)
         for layer in self.encoder:
             x = layer(x, real)
         return real, self.encoder_norm(x)
 
     def decode(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
+        """With `pasts`, a row of `tokens` holds the newest token of each of that sentence's hypotheses."""
         return linear(self._decoded(tokens, real, source, pasts), self.output)
 
     def _decoded(self, tokens: Tensor, real: Tensor, source: Tensor, pasts: list[Past] | None = None) -> Tensor:
-        x = self._embed(tokens, self.target_embedding, pasts[0].length if pasts else 0)
+        x = self._embed(tokens, self.target_embedding, pasts[0].length if pasts else None)
         for index, layer in enumerate(self.decoder):
             x = layer(x, real, source, pasts[index] if pasts else None)
         return self.decoder_norm(x)
 
-    def _embed(self, tokens: Tensor, table: Tensor, start: int) -> Tensor:
+    def _embed(self, tokens: Tensor, table: Tensor, position: int | None = None) -> Tensor:
+        """`position` is that of all the tokens, where they aren't a sequence."""
         vectors = F.embedding(tokens.clamp_min(0), table) * math.sqrt(self.width)
-        return self.dropout(vectors + positions(start, start + tokens.size(1), self.width, tokens.device))
+        start, stop = (0, tokens.size(1)) if position is None else (position, position + 1)
+        return self.dropout(vectors + positions(start, stop, self.width, tokens.device))
 
     def parameter_groups(self, muon: bool) -> list[dict[str, Any]]:
         groups: dict[tuple[bool, int, bool], list[Tensor]] = {}

@@ -188,6 +188,7 @@ class Translate(TokenizedRecipe):
         assert isinstance(self.tokenizer, Dictionary)
         return listing(model, self.tokenizer, pairs, split.name, beam, penalty, style)
 
+    @torch.inference_mode()  # not for validating, where it would mark a sharded model's gathered weights
     def _translations(self, model: Transformer, lines: Iterator[str], beam: int, penalty: float) -> Iterator[str]:
         while chunk := [line.strip() for line in itertools.islice(lines, _LINES_AT_ONCE)]:
             if isinstance(self.tokenizer, Dictionary) and (unknown := self.tokenizer.unknown(" ".join(chunk)).total()):

@@ -11,6 +11,7 @@ from torch import Tensor
 from paceline.recipes.translate.model import Past, Transformer
 
 SEARCH_TOKENS = 8192  # source tokens in one search, times the beam
+_GROUP = 64
 
 
 def length_limits(source: Tensor) -> Tensor:
@@ -27,12 +28,11 @@ def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, p
         torch.zeros(len(source), 1, device=source.device),
         torch.full_like(rows, -torch.inf, dtype=torch.float32),
     )
+    ancestors = torch.ones_like(tokens, dtype=torch.bool)  # (sentences, hypotheses, all tokens so far)
     pasts = [Past() for _ in model.decoder]
     while len(rows):
-        sentences, width, length = tokens.shape
-        logits = model.decode(tokens[:, :, -1].reshape(-1, 1), real, encoded, pasts)
-        chances = logits.float().log_softmax(2).view(sentences, width, -1)
-
+        sentences, _, length = tokens.shape
+        chances = model.decode(tokens[:, :, -1], real, encoded, pasts).float().log_softmax(2)
         ended, which = ((totals + chances[:, :, model.end]) / length**penalty).max(1)
         better = (ended > best).nonzero()[:, 0]
         for row, ids in zip(rows[better].tolist(), tokens[better, which[better], 1:].tolist(), strict=True):
@@ -40,15 +40,31 @@ def beam_search(model: Transformer, source: Tensor, limits: Tensor, beam: int, p
         best = torch.maximum(best, ended)
 
         chances[:, :, model.end] = -torch.inf
-        chances, candidates = chances.topk(min(beam, chances.size(2)))  # no hypothesis can place more than these
+        chances, candidates = largest(chances, min(beam, chances.size(2)))  # no hypothesis can place more than these
         extended = totals[:, :, None] + chances
         totals, choices = extended.flatten(1).topk(min(beam, extended[0].numel()))
         # A total only falls, so the most that it can still score is at the greatest length.
         going = ((length < limits) & (totals[:, 0] / limits**penalty > best)).nonzero()[:, 0]
         parents, words = choices[going] // extended.size(2), candidates.flatten(1).gather(1, choices)[going]
         tokens = torch.cat([tokens[going[:, None], parents], words[:, :, None]], dim=2)
+        itself = torch.eye(words.size(1), dtype=torch.bool, device=words.device).expand(len(going), -1, -1)
+        ancestors = torch.cat([ancestors[going[:, None], parents], itself], dim=2)
         for past in pasts:
-            past.select((going[:, None] * width + parents).flatten(), going if len(going) < sentences else None)
+            past.ancestors = ancestors[:, None]
         if len(going) < sentences:
+            for past in pasts:
+                past.keep(going)
             rows, limits, best, totals, real = (each[going] for each in (rows, limits, best, totals, real))
     return results
+
+
+def largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As topk, which on a CPU takes ten times as long as a maximum. So it sees only the groups with the best maxima."""
+    groups, rest = divmod(values.size(-1), _GROUP)
+    if not values.is_cpu or groups < 4 * count:
+        return values.topk(count)
+    best = values[..., : groups * _GROUP].unflatten(-1, (groups, _GROUP)).amax(-1).topk(count).indices
+    places = (best[..., None] * _GROUP + torch.arange(_GROUP)).flatten(-2)
+    places = torch.cat([places, torch.arange(rest).add(groups * _GROUP).expand(*places.shape[:-1], rest)], dim=-1)
+    found, among = values.gather(-1, places).topk(count)
+    return found, places.gather(-1, among)
