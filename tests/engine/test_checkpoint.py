@@ -2,17 +2,23 @@ import json
 import os
 import resource
 import threading
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from damage import damaging
 from support import assert_same_run, checkpoint, cli, flip_byte, process, refused, show, snapshot, toy
 from torch import nn
 from toys import Plain
 
 import paceline
 from paceline.core.errors import RunError
-from paceline.engine.checkpoint import saver
+from paceline.core.files import json_digest
+from paceline.core.run import Run
+from paceline.engine.checkpoint import draft
+from paceline.engine.checkpoint.manifest import Damaged, read_manifest, verify
 from paceline.engine.checkpoint.shards import Slice, Stored, write_shard
 
 TRAIN = ["train", toy("Noisy"), "--save-every", 3, "--out"]
@@ -96,7 +102,7 @@ def test_training_goes_on_during_a_save_and_does_not_leak_into_it(monkeypatch):
                 later_steps_ran.set()
             return super().loss(model, batch)
 
-    monkeypatch.setattr(saver, "write_shard", lambda *a: later_steps_ran.wait(60) and write_shard(*a))
+    monkeypatch.setattr(draft, "write_shard", lambda *a: later_steps_ran.wait(60) and write_shard(*a))
     paceline.train(Counting(), "run", save_every=6, workers=0)
     assert passes[8] == []
     torch.testing.assert_close(checkpoint("run", 6), checkpoint("stopped"), rtol=0, atol=0)
@@ -119,7 +125,7 @@ def test_a_failed_save_names_its_cause_and_spares_the_only_checkpoint():
 
 def test_a_save_that_reads_back_wrong_is_not_committed(monkeypatch):
     paceline.train(Plain(), "run", keep=1, stop_at=3)
-    monkeypatch.setattr(saver, "write_shard", lambda path, slices: (write_shard(path, slices), flip_byte(path))[0])
+    monkeypatch.setattr(draft, "write_shard", lambda path, slices: (write_shard(path, slices), flip_byte(path))[0])
     with pytest.raises(RunError, match="on reading it back"):
         paceline.train(Plain(), "run")
     assert show("run")["checkpoints"] == [3]
@@ -186,3 +192,22 @@ def test_extra_state_empty_tensors_and_strided_weights_come_back():
     paceline.train(WithOdd(), "run", stop_at=5)
     paceline.train(WithOdd(), "run")
     assert_same_run("run", "unbroken")
+
+
+def test_a_manifest_that_is_wrong_under_a_right_checksum_is_never_used():
+    cli(*TRAIN, "run", "--stop-at", 3)
+    folder, run = Run("run").checkpoint(3), Run("run")
+    sound, outcomes = dict(Stored(folder, read_manifest(folder), "")), Counter()
+    for path in damaging([folder / "manifest.json"], 400):
+        with suppress(ValueError, RecursionError):
+            content = json.loads(path.read_bytes())
+            content.pop("checksum", None)
+            path.write_text(json.dumps(content | {"checksum": json_digest(content)}))
+        try:
+            verify(run, 3)
+        except (Damaged, paceline.UserError):
+            outcomes["refused"] += 1
+        else:  # what is left is right, and loading it names any weight that it lacks
+            found = dict(Stored(folder, read_manifest(folder), ""))
+            torch.testing.assert_close(found, {name: sound[name] for name in found}, rtol=0, atol=0)
+    assert outcomes["refused"] > 300

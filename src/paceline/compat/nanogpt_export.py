@@ -5,13 +5,13 @@ from pathlib import Path
 
 from paceline.core.errors import UserError
 from paceline.core.request import stored_config
-from paceline.core.run import Run
+from paceline.core.run import MOMENTS, Run
 from paceline.core.summary import best_validation
 from paceline.engine.checkpoint.manifest import newest_sound, read_manifest
 from paceline.engine.checkpoint.shards import Stored
 from paceline.engine.checkpoint.weights import read_weights
 from paceline.engine.opening import attach
-from paceline.recipes.checkpoint_files import MOMENTS, Progress
+from paceline.recipes.checkpoint_files import Progress
 from paceline.recipes.gpt import nanogpt
 from paceline.recipes.gpt.recipe import Gpt
 

@@ -14,9 +14,10 @@ from paceline.core.run import Run
 from paceline.core.source import RecipeSource, defaults_of
 from paceline.data.text.tokenizer import has_tokenizer
 from paceline.engine import opening
+from paceline.engine.checkpoint.draft import save_now
+from paceline.engine.checkpoint.state import state_of
 from paceline.engine.loader import Fetcher
 from paceline.engine.objective import Objective, build_model
-from paceline.engine.taking_over import write_checkpoint
 from paceline.recipes import load_recipe
 from paceline.recipes.tokenized import TokenizedRecipe
 
@@ -45,4 +46,4 @@ def _create(run: Run, request: Request) -> None:
     model = build_model(recipe)
     Objective(recipe, model, torch.device("cpu"), opening.load_start(recipe, model, None)).load(model)
     opening.record_run(request, run, recipe, defaults, splits, model, new=True)
-    write_checkpoint(run, 0, model, {})
+    save_now(run, 0, state_of(model.state_dict(keep_vars=True)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -127,6 +127,16 @@ class Recipe:
 
     def export(self, model: Any, folder: Path) -> None:
         """Add to `folder`, or change it. It already holds model.safetensors, under the model's own names."""
+
+    # The built-in recipes have these two as well. They aren't public.
+
+    def _imagined(self) -> tuple[nn.Module, Callable[[int], Any]]:
+        """For `plan` without data: a model, and a function that makes up a large micro-batch of a given size."""
+        raise NotImplementedError
+
+    def _progress(self, source: str) -> tuple[int, dict[str, dict[str, Tensor]]]:
+        """For `--take-over`: the step of another trainer's checkpoint, and Adam's moments by our weights' names."""
+        raise NotImplementedError
 
 
 def defines(recipe: Recipe, method: str) -> bool:

@@ -15,6 +15,7 @@ from paceline.core.source import RecipeSource
 
 FORMAT = 1
 MANIFEST = "manifest.json"  # of a checkpoint
+MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's, under the names that a checkpoint shares with torch
 
 
 class Run:

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 
 from paceline.core import pickles
 from paceline.core.errors import UserError
+from paceline.core.run import MOMENTS
 from paceline.recipes.pretrained import copy_weight
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Progress(NamedTuple):

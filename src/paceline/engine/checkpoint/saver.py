@@ -16,14 +16,11 @@ import torch
 from torch import Tensor
 
 from paceline.core.errors import RunError
-from paceline.core.files import sync_folder
 from paceline.core.run import Run
-from paceline.engine.checkpoint.manifest import Damaged, check_file, write_manifest
-from paceline.engine.checkpoint.shards import Slice, slices_of, write_shard
+from paceline.engine.checkpoint.draft import Draft, Shard
+from paceline.engine.checkpoint.shards import Slice, slices_of
 from paceline.engine.checkpoint.state import State
 from paceline.engine.group import Group
-
-_WRITING, _REMOVING = ".writing-", ".removing-"
 
 
 class Saver:
@@ -93,10 +90,9 @@ class Saver:
     def _write(
         self, step: int, state: State, slices: dict[str, Slice], copied: Any, after: Future[None] | None
     ) -> None:
-        final = self._run.checkpoint(step)
-        draft = final.with_name(_WRITING + final.name)
+        draft = Draft(self._run, step)
 
-        def write_mine() -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        def write_mine() -> list[Shard]:
             if copied:
                 copied.synchronize()
             if after:
@@ -104,19 +100,10 @@ class Saver:
             for name, part in slices.items():
                 if name in state.trained and not _is_finite(part.values):
                     raise RunError(f"Step {step} was not saved: {name} is no longer finite. Try a lower --lr.")
-            return self._write_shards(draft, slices)
+            return draft.write(slices, self._group.rank)
 
-        def commit(shards: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-            files: dict[str, Any] = {}
-            tensors: dict[str, Any] = {}
-            for file, entries in shards:
-                files |= file
-                for name, entry in entries.items():
-                    tensors.setdefault(name, entry | {"slices": []})["slices"] += entry["slices"]
-            content = {"step": step, "files": files, "tensors": tensors}
-            write_manifest(draft, content | {"aliases": state.aliases, "values": state.values})
-            draft.rename(final)
-            sync_folder(final.parent)
+        def commit(shards: list[Shard]) -> None:
+            draft.commit(shards, state)
             self._prune()
 
         try:
@@ -124,31 +111,18 @@ class Saver:
             self._group.first(functools.partial(commit, shards))
         except OSError as error:
             raise RunError(
-                f"Can't save {final}: {error.strerror or error}. The earlier checkpoints are untouched."
+                f"Can't save {draft.final}: {error.strerror or error}. The earlier checkpoints are untouched."
                 " Mend the cause, and resume."
             ) from None
         finally:
             if self._group.rank == 0:
-                shutil.rmtree(draft, ignore_errors=True)
-
-    def _write_shards(self, draft: Path, slices: dict[str, Slice]) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        draft.mkdir(parents=True, exist_ok=True)
-        shards = []
-        for kind in sorted({name.partition("/")[0] for name in slices}):
-            path = draft / f"{kind}-{self._group.rank:05d}.safetensors"
-            entry, tensors = write_shard(path, {n: part for n, part in slices.items() if n.startswith(f"{kind}/")})
-            try:
-                check_file(path, entry)
-            except Damaged as damage:
-                raise OSError(f"on reading it back, {damage}") from None
-            shards.append(({path.name: entry}, tensors))
-        return shards
+                draft.discard()
 
     def _prune(self) -> None:
         for step in self._run.saved_steps()[: -self._keep]:  # with keep = 0, nothing
             if step != self._best:
                 folder = self._run.checkpoint(step)
-                shutil.rmtree(folder.rename(folder.with_name(_REMOVING + folder.name)))
+                shutil.rmtree(folder.rename(folder.with_name(f".removing-{folder.name}")))
 
 
 def tidy(run: Run, start: int, aside: Path) -> None:

@@ -34,17 +34,23 @@ def stored_state(objective: Objective) -> dict[str, Any]:
     return {name: value for name, value in objective.model.state_dict(keep_vars=True).items() if name not in omitted}
 
 
-@functools.singledispatch
-def capture(learner: Learner) -> State:
-    """The learner's live tensors, not copies."""
-    state = State({}, {}, {}, {f"model/{name}" for name, p in learner.model.named_parameters() if p.requires_grad})
-    first_names: dict[int, str] = {}
-    for name, value in stored_state(learner.objective).items():
+def state_of(weights: dict[str, Any]) -> State:
+    """One that holds only a model's `state_dict(keep_vars=True)`."""
+    state, first_names = State({}, {}, {}, set()), dict[int, str]()
+    for name, value in weights.items():
         name = f"model/{name}"
         if isinstance(value, Tensor) and (first := first_names.setdefault(id(value), name)) != name:
             state.aliases[name] = first
         else:
             _put(state, name, value)
+    return state
+
+
+@functools.singledispatch
+def capture(learner: Learner) -> State:
+    """The learner's live tensors, not copies."""
+    state = state_of(stored_state(learner.objective))
+    state.trained.update(f"model/{name}" for name, p in learner.model.named_parameters() if p.requires_grad)
     for name, parameter in learner.model.named_parameters():
         for key, value in learner.optimizer.state.get(parameter, {}).items():
             _put(state, f"optimizer/{name}/{key}", value)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.core.config import Execution
-from paceline.core.recipe import Recipe
+from paceline.core.recipe import Recipe, defines
 from paceline.core.request import Request, execution_for, new_config, preset_values
 from paceline.core.run import Run
 from paceline.core.source import defaults_of
@@ -65,9 +65,9 @@ def _as_native(execution: Execution) -> Execution:
 
 def _model_and_batches(recipe: Recipe, run: Run) -> tuple[nn.Module, Callable[[int], Any]]:
     """The model, and a function from a micro-batch's size to a large one of that size."""
-    if recipe.config.data is None and (imagined := getattr(recipe, "_imagined", None)):
+    if recipe.config.data is None and defines(recipe, "_imagined"):
         with shapes_only():
-            return imagined()
+            return recipe._imagined()
     opening.prepare(recipe, run, new=True)
     fetcher = opening.open_splits(recipe)["train"]
 

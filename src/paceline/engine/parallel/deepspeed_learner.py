@@ -13,6 +13,7 @@ from torch import Tensor
 
 from paceline.core.console import say
 from paceline.core.errors import UserError
+from paceline.core.run import MOMENTS
 from paceline.engine.checkpoint.manifest import read_manifest
 from paceline.engine.checkpoint.shards import Stored, slice_of
 from paceline.engine.checkpoint.state import State, capture, restore, stored_state
@@ -22,7 +23,6 @@ from paceline.engine.parallel.deepspeed import DeepSpeed
 from paceline.engine.step import Learner
 from paceline.timing.spans import Spans
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 _SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -48,7 +48,7 @@ class DeepSpeedLearner(Learner):
         # AdamW's state is made now and not at the first step, so that it can be restored.
         zero = self.parallel.engine.optimizer
         for flat in getattr(zero, "fp32_partitioned_groups_flat", None) or zero.single_partition_of_fp32_groups:
-            self.adamw.state[flat] = {"step": torch.tensor(0.0)} | {key: torch.zeros_like(flat) for key in _MOMENTS}
+            self.adamw.state[flat] = {"step": torch.tensor(0.0)} | {key: torch.zeros_like(flat) for key in MOMENTS}
         getattr(zero, "_lazy_init_hp_params_optimizer_state", lambda: None)()
         if "scheduler" in self.parallel.file:
             say(f"Note: the rate follows --schedule {self.config.schedule}, not the DeepSpeed file's scheduler.")
@@ -98,7 +98,7 @@ def _capture(learner: DeepSpeedLearner) -> State:
     steps = max(group.gather(max((float(own["step"]) for own in learner.adamw.state.values() if own), default=0)))
     for name, parameter in learner.by_adamw() if steps else ():
         put(f"{name}/step", torch.tensor(steps))
-        for key in _MOMENTS:
+        for key in MOMENTS:
             put(f"{name}/{key}", parallel.library.utils.safe_get_full_optimizer_state(parameter, key))
     if learner.objective.precision == "fp16":
         scaler = vars(parallel.engine.optimizer.loss_scaler)
@@ -124,7 +124,7 @@ def _restore(learner: DeepSpeedLearner, folder: Path) -> None:
     for own in learner.adamw.state.values():
         own["step"].fill_(steps)
     for name, parameter in learner.by_adamw():
-        for key in (key for key in _MOMENTS if f"{name}/{key}" in stored):
+        for key in (key for key in MOMENTS if f"{name}/{key}" in stored):
             parallel.write_state(parameter, stored[f"{name}/{key}"].to(device), key)
     if learner.objective.precision == "fp16":
         vars(zero.loss_scaler).update(manifest["values"].get("deepspeed_scaler", {}))

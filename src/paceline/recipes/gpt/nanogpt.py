@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from paceline.core.errors import UserError
+from paceline.core.run import MOMENTS
 from paceline.data.text.shards import META
 from paceline.data.text.tokenizer import Characters, Gpt2, Tokenizer, has_tokenizer
-from paceline.recipes.checkpoint_files import MOMENTS, Progress, adam_moments, read_checkpoint
+from paceline.recipes.checkpoint_files import Progress, adam_moments, read_checkpoint
 from paceline.recipes.gpt.config import GptConfig
 
 CHECKPOINT = "ckpt.pt"

@@ -109,7 +109,6 @@ class Gpt(TokenizedRecipe):
         return stored_weight(self._files, name, self.config)
 
     def _imagined(self) -> tuple[LanguageModel, Callable[[int], tuple[Tensor, ...]]]:
-        """For `plan` without data."""
         config, sizes = self.config, {"chars": 256, "bpe": self.config.vocab_size, "gpt2": Gpt2Tokenizer.size}
         rows = config.embedding_rows or sizes.get(config.tokenizer) or named_tokenizer(config.tokenizer).size
         return _MODELS[config.block](config, rows), lambda size: torch.zeros(2, size, config.context).long().unbind()
@@ -134,7 +133,7 @@ class Gpt(TokenizedRecipe):
         if Path(source).is_file():
             copy_weights(model, nanogpt.weights(source, model.context), source)
 
-    def progress(self, source: str) -> Progress:
+    def _progress(self, source: str) -> Progress:
         return nanogpt.progress(source, self.config.context)
 
     def sample(self, model: LanguageModel, options: GptSampling) -> Iterator[str]:

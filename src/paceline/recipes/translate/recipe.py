@@ -141,7 +141,7 @@ class Translate(TokenizedRecipe):
             )
         copy_weights(model, weights, source)
 
-    def progress(self, source: str) -> Progress:
+    def _progress(self, source: str) -> Progress:
         return fairseq.progress(source)
 
     def loss(self, model: Transformer, batch: PairBatch) -> Tensor:
