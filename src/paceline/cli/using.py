@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from paceline.cli.flags import is_first_rank, leading, parse, print_json, unchecked
-from paceline.core.config import Config, Device, Sampling, check_range
+from paceline.core.config import Config, Device, Sampling, check_range, flag_value
 from paceline.core.run import Run
 from paceline.core.source import RecipeSource
 from paceline.core.values import updated
@@ -127,13 +127,7 @@ def defaults_for(source: RecipeSource) -> Config:
 
 
 def _run_defaults(run: str, arguments: list[str]) -> Config:
-    return defaults_for(source_of(local_run(run), _recipe_flag(arguments)))
-
-
-def _recipe_flag(arguments: list[str]) -> str | None:
-    """The value of --recipe, which is needed before the other flags can be known."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--recipe=") else [word])]
-    return words[words.index("--recipe") + 1] if "--recipe" in words[:-1] else None
+    return defaults_for(source_of(local_run(run), flag_value(arguments, "recipe")))
 
 
 def _trained(name: str, flags: Weights, device: str) -> Any:

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from paceline.compat.command import Command, flags, ranks, split_flags
-from paceline.core.config import flag
+from paceline.core.config import flag_value
 from paceline.core.errors import UserError
 from paceline.core.run import Run
 from paceline.core.values import field_types
@@ -22,14 +22,14 @@ def train(arguments: list[str]) -> Command:
         raise UserError("--from-env is for the diffusion recipe. Write: paceline train diffusion --from-env")
     command, rest = _begin(), arguments[1:]
     gpus, cores = _number("GPUS", 1), _number("CPUS", 1)
-    world = ranks(int(procs) if (procs := _flag_value(rest, "procs") or "").isdecimal() else gpus)
+    world = ranks(int(procs) if (procs := flag_value(rest, "procs") or "").isdecimal() else gpus)
     execution = {"procs": None if launched_place() else gpus, "device": _device()}
     execution |= {"workers": cores and max(1, cores // world), "profile": _PROFILED if _number("PERF") else None}
     if run := _stored_run():
         fixed, rest = _experiment_flags(rest)
         given = [*fixed, *(name for name in ("BS", "DS") if os.environ.get(name))]
         command.without_effect(given, {"the experiment of RUN is fixed": " ".join(given)})
-        length = _extended(local_run(run, _flag_value(rest, "out")), command)
+        length = _extended(local_run(run, flag_value(rest, "out")), command)
         command.words = ["resume", run, *rest, *_unless_given({"steps": length} | execution, rest)]
         return command
     experiment = {"batch_size": (_number("BS", 1) or _BATCH) * world, "limit": _number("DS") or None}
@@ -101,15 +101,8 @@ def _stored_run() -> str | None:
     return f"wandb://{_project()}/{os.environ['RUN']}" if os.environ.get("RUN") else None
 
 
-def _flag_value(arguments: list[str], name: str) -> str | None:
-    """What follows a flag, which is empty for a last word; None if it isn't there."""
-    words = [*(part for word in arguments for part in word.split("=", 1)), ""]
-    names = [word.replace("_", "-") for word in words]
-    return words[names.index(flag(name)) + 1] if flag(name) in names else None
-
-
 def _unless_given(values: dict[str, Any], arguments: list[str]) -> list[str]:
     def is_given(name: str) -> bool:
-        return any(_flag_value(arguments, each) is not None for each in (name, _ALSO_SET_BY.get(name, f"no_{name}")))
+        return any(flag_value(arguments, each) is not None for each in (name, _ALSO_SET_BY.get(name, f"no_{name}")))
 
     return flags({name: value for name, value in values.items() if not is_given(name)})

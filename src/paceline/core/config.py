@@ -24,6 +24,13 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def flag_value(arguments: list[str], name: str) -> str | None:
+    """What follows a flag, for when it is needed before parsing. Empty for a last word, and None if it isn't there."""
+    words = [*(part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])), ""]
+    names = [word.replace("_", "-") for word in words]
+    return words[names.index(flag(name)) + 1] if flag(name) in names else None
+
+
 def number_range(text: str, name: str) -> tuple[int, int]:
     """From "A-B", or from "A" alone."""
     match = re.fullmatch(r"\s*([0-9]+)(?:\s*-\s*([0-9]+))?\s*", text)

@@ -41,9 +41,9 @@ def summarize(run: Run) -> dict[str, Any]:
     }
 
 
-def best_validation(run: Run) -> dict[str, Any] | None:
-    """The validation with the lowest loss, among those whose step has a checkpoint."""
-    saved = set(run.saved_steps())
+def best_validation(run: Run, steps: list[int] | None = None) -> dict[str, Any] | None:
+    """The validation with the lowest loss, among these steps or else those that have a checkpoint."""
+    saved = set(run.saved_steps() if steps is None else steps)
     rows = [row for row in history(run)[1] if row["step"] in saved and row.get("loss") is not None]
     return min(rows, key=lambda row: row["loss"], default=None)
 

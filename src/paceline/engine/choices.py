@@ -31,11 +31,11 @@ from paceline.engine.parallel.base import Parallel
 from paceline.engine.planning import AnyPlan, plan_for
 from paceline.engine.sizing import even_pieces, that_fits, that_is_faster
 from paceline.engine.trial import Trial
-from paceline.hardware.precision import matmul_gain
+from paceline.hardware.precision import CLEAR_MATMUL_GAIN, matmul_gain
 
 _SMALL_MODEL = 100_000  # parameters. Below this, a pass on a CPU is mostly overhead, and its timing mostly noise.
 _SHORT_PASS = 0.01  # seconds; likewise
-_CLEAR_MATMUL_GAIN, _CLEAR_PASS_GAIN, _CLEAR_COMPILE_GAIN = 1.5, 1.15, 1.1
+_CLEAR_PASS_GAIN, _CLEAR_COMPILE_GAIN = 1.15, 1.1
 # Before compiling anything: the seconds that it may take, and the most of a pass that it tends to save.
 _COMPILE_SECONDS, _COMPILE_SAVES = 60, {"cpu": 0.15, "cuda": 0.35}
 _LAUNCH_BOUND = 0.05  # seconds for a pass, below which launching its kernels may be what takes the time
@@ -104,7 +104,7 @@ class Chooser:
         for precision in ("bf16",) if self._device.type == "cpu" else ("bf16", "fp16"):
             gain = self._trial.cached(f"{precision} matmul", functools.partial(matmul_gain, self._device, precision))
             findings.append(f"{precision} multiplies matrices at {gain:.2f}x the speed of fp32 here")
-            if gain < _CLEAR_MATMUL_GAIN:
+            if gain < CLEAR_MATMUL_GAIN:
                 continue
             # On a GPU that settles it, and a pass in float32 might not even fit. A CPU may lose it all to casts.
             if self._device.type == "cpu" and self._parallel.allows_trials:

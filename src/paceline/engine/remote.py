@@ -18,7 +18,7 @@ from paceline.core.machine import cache_folder
 from paceline.core.request import Request, absolute
 from paceline.core.run import Run
 from paceline.core.storage import is_url
-from paceline.core.summary import history
+from paceline.core.summary import best_validation
 from paceline.engine.checkpoint.manifest import Damaged, verify
 from paceline.engine.parallel.deepspeed_file import read_deepspeed
 from paceline.trackers import wandb
@@ -101,27 +101,29 @@ def _catch_up(run: Run, mirror: Mirror, every_checkpoint: bool) -> bool:
             return False
         _require_same(run, identity, mirror.url)
         steps, have = saved_steps(files), run.saved_steps()
-        is_behind = not run.exists() or max(steps, default=0) > max(have, default=0)
-        for name in files:
-            if is_behind and step_of(name) is None:
+        wanted = set(steps if every_checkpoint else ())
+        if not run.exists() or max(steps, default=0) > max(have, default=0):
+            for name in (name for name in files if step_of(name) is None):
                 mirror.download(name, arrival.path / name)
+            for step in reversed(steps):  # down to the newest that is sound
+                if step in have or _fetched(step, mirror, files, arrival):
+                    break
+            wanted |= {best["step"]} if (best := best_validation(arrival, steps)) else set()
+        for step in sorted(wanted - {*have, *arrival.saved_steps()}):
+            _fetched(step, mirror, files, arrival)
+    return True
 
-        def is_here(step: int) -> bool:
-            if step not in have and step not in arrival.saved_steps():
-                say(f"Fetching step {step} from {mirror.url}.")
-                for name in (name for name in files if step_of(name) == step):
-                    with suppress(FileNotFoundError):  # pruned since the listing
-                        mirror.download(name, arrival.path / name)
-            with suppress(Damaged):
-                return step in have or verify(arrival, step) is None  # type: ignore[func-returns-value]
-            return False
 
-        if is_behind:
-            next(filter(is_here, reversed(steps)), None)
-            scored = [(row["loss"], row["step"]) for row in history(arrival)[1] if row["step"] in steps and row["loss"]]
-            steps = steps if every_checkpoint else [step for _, step in sorted(scored)[:1]]
-        for step in steps if is_behind or every_checkpoint else ():
-            is_here(step)
+def _fetched(step: int, mirror: Mirror, files: list[str], arrival: Run) -> bool:
+    """Download a checkpoint. Returns whether it is sound."""
+    say(f"Fetching step {step} from {mirror.url}.")
+    for name in (name for name in files if step_of(name) == step):
+        with suppress(FileNotFoundError):  # pruned since the listing
+            mirror.download(name, arrival.path / name)
+    try:
+        verify(arrival, step)
+    except Damaged:
+        return False
     return True
 
 

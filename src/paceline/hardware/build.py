@@ -8,10 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
-from paceline.hardware.precision import matmul_gain
+from paceline.hardware.precision import CLEAR_MATMUL_GAIN, matmul_gain
 from paceline.hardware.sections import Section
-
-_CLEAR_GAIN = 1.5
 
 
 def torch_section(vendors: set[str], try_compiling: bool) -> Section:
@@ -86,7 +84,7 @@ def _formats(section: Section, device: torch.device) -> None:
     gains = {precision: matmul_gain(device, precision) for precision in ("bf16", "fp16")}
     for precision, gain in gains.items():
         section.facts[precision] = f"{gain:.2g} times the speed of fp32, in a matrix product" if gain else "unsupported"
-    fast = [precision for precision, gain in gains.items() if gain >= _CLEAR_GAIN]
+    fast = [precision for precision, gain in gains.items() if gain >= CLEAR_MATMUL_GAIN]
     section.facts["fast formats"] = (
         f"{' and '.join(fast) or 'only fp32'}, on the {device.type.upper().replace('CUDA', 'GPU')}"
     )

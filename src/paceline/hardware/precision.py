@@ -5,6 +5,7 @@ import time
 import torch
 
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CLEAR_MATMUL_GAIN = 1.5  # from which a format counts as fast
 
 
 def matmul_gain(device: torch.device, precision: str) -> float:
