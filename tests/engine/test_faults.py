@@ -22,17 +22,19 @@ from support import (
     cli,
     descendants,
     flip_byte,
+    is_alive,
     process,
     rank_pids,
     show,
     snapshot,
+    torchrun,
     toy,
     wait_until,
 )
 from toys import Plain
 
 import paceline
-from paceline.launch import spawn
+from paceline.launch import stopped
 from paceline.recipes.checkpoint_files import copy_weights, read_checkpoint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds a job's processes through /proc")
@@ -80,11 +82,26 @@ def test_a_dead_loader_worker_is_named():
 
 
 def test_a_rank_that_stays_stopped_ends_the_job(monkeypatch):
-    monkeypatch.setattr(spawn, "_STOPPED_SECONDS", 1)
+    monkeypatch.setattr(stopped, "_MOST_SECONDS", 1)
     train = [*sharded("Gated")[:-1], "--steps=60", "--out"]
     with meanwhile(lambda ranks: os.kill(ranks[1], signal.SIGSTOP)):
         assert "Rank 1 has been stopped" in cli(*train, "run", status=1).err
     assert_goes_on(*train)
+
+
+def test_under_torchrun_a_neighbour_ends_the_job_of_a_stopped_rank():
+    script = "import paceline.__main__ as m, paceline.launch.stopped as s; s._MOST_SECONDS = 1; exit(m.main())"
+    train = ["train", toy("Gated"), "--steps=60", "--save-every=2", "--out"]
+
+    def stop_until_noticed(ranks):  # torchrun would give it 30 s to end
+        os.kill(ranks[0], signal.SIGSTOP)
+        wait_until(lambda: not is_alive(ranks[1]))
+        os.kill(ranks[0], signal.SIGKILL)
+
+    with meanwhile(stop_until_noticed):
+        result = process("--no-python", sys.executable, "-c", script, *train, "run", launcher=torchrun(), status=1)
+    assert "paceline: Rank 0 has been stopped" in result.err
+    assert "Rank 0 has been stopped" in show("run")["error"]
 
 
 def test_one_rank_that_cant_write_fails_a_background_save_for_all():

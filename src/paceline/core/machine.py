@@ -29,6 +29,14 @@ def available_memory() -> int:
     return free
 
 
+def is_stopped(pid: int, *, or_traced: bool = False) -> bool:
+    """By a signal, or also by a debugger."""
+    with suppress(OSError):
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+        return state == b"T" or (or_traced and state == b"t")
+    return False
+
+
 def cpu_name() -> str:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:

@@ -1,12 +1,18 @@
 """How an attempt fails: with its cause in the run's record, and as one message where the cause is known."""
 
+import os
 import re
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from paceline.core.errors import RunError, UserError
 from paceline.core.run import Attempt
+from paceline.engine.group import Group
+from paceline.launch.ranks import launched_place
+from paceline.launch.stopped import TURN_SECONDS, Stopped
 
 _GO_ON = "The same command goes on from the newest checkpoint."
 _PEER_GONE = r"Connection (closed|reset) by peer|Broken pipe|Socket closed|remote process exited"
@@ -41,3 +47,29 @@ def recorded_in(attempt: Attempt) -> Iterator[None]:
             if attempt.record()["state"] == "running":  # the first rank to fail knows the cause
                 attempt.update(state="failed", error=str(error) or type(error).__name__, ended=time.time())
         raise
+
+
+@contextmanager
+def minding_neighbour(attempt: Attempt, group: Group) -> Iterator[None]:
+    """Exit if the next rank on this machine stays stopped. torchrun and srun see only exits, and then end the job."""
+    if not launched_place():
+        yield
+        return
+    everyone, over = group.gather((host := os.uname().nodename, os.getpid())), threading.Event()
+    others = (rank % group.world for rank in range(group.rank + 1, group.rank + group.world))
+    stopped = Stopped(next(({rank: everyone[rank][1]} for rank in others if everyone[rank][0] == host), {}))
+
+    def mind() -> None:
+        try:
+            with recorded_in(attempt):
+                while not over.wait(TURN_SECONDS):
+                    stopped.check()
+        except RunError as error:
+            print(f"paceline: {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # the training thread is inside a collective, where no exception would reach it
+
+    threading.Thread(target=mind, name="paceline-neighbour", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()

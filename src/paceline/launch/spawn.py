@@ -25,11 +25,11 @@ from typing import Any, TypeVar
 from paceline.core.errors import RunError, UserError
 from paceline.launch.ranks import Place
 from paceline.launch.signals import ProfileRequest, StopRequest, end_with_launcher
+from paceline.launch.stopped import TURN_SECONDS, Stopped
 
 T = TypeVar("T")
 
 _OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS)
-_TURN_SECONDS, _STOPPED_SECONDS = 0.2, 60
 _GRACE_SECONDS = 2  # for rank 0, which holds the run, to finish its records after a failure
 
 
@@ -70,17 +70,12 @@ def run_ranks(job: Callable[[Place], T], procs: int, imports: Sequence[str] = ()
 
 def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopRequest) -> Any:
     results: dict[int, Any] = {}
-    stopped = [0] * len(ranks)  # counted in our own turns, since a Ctrl-Z stops us too
+    stopped = Stopped({rank: process.pid or 0 for rank, process in enumerate(ranks)})
     while reports:
         # A forked loader worker holds a dead rank's pipes open, so the ranks are polled as well.
-        wait(list(reports), timeout=_TURN_SECONDS)
+        wait(list(reports), timeout=TURN_SECONDS)
         failures: list[tuple[float, BaseException]] = []
-        stopped = [(turns + 1) * _is_stopped(rank) for rank, turns in zip(ranks, stopped, strict=True)]
-        if max(stopped) * _TURN_SECONDS > _STOPPED_SECONDS:
-            raise RunError(
-                f"Rank {stopped.index(max(stopped))} has been stopped by a signal for {_STOPPED_SECONDS} s."
-                " The same command goes on from the newest checkpoint."
-            )
+        stopped.check()
         for pipe, rank in list(reports.items()):
             alive = ranks[rank].is_alive()
             if alive and not pipe.poll():
@@ -102,12 +97,6 @@ def _watch(ranks: list[BaseProcess], reports: dict[Connection, int], stop: StopR
                 first.poll(_GRACE_SECONDS)
             raise min(failures, key=lambda failure: failure[0])[1]
     return results[0]
-
-
-def _is_stopped(process: BaseProcess) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
-    return False
 
 
 def _death(rank: int, code: int, stop: StopRequest) -> BaseException:

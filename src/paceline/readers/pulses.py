@@ -2,7 +2,6 @@
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import msgspec
 
 from paceline.core.files import read_json
 from paceline.core.findings import Frame
+from paceline.core.machine import is_stopped
 from paceline.readers.sites import MALFORMED, Count, Seconds, Site
 
 
@@ -47,12 +47,6 @@ def _read(path: Path, live: bool) -> Pulse | None:
         known = {"rank": int(path.stem.partition("-")[2]), "site": Site.of(record["stack"]), "stopped": False}
         pulse = msgspec.convert(record | known, Pulse)
         is_here = live and pulse.host == os.uname().nodename and time.time() - pulse.time > 1
-        return replace(pulse, stopped=is_here and not pulse.ended and _is_stopped(pulse.pid))
+        return replace(pulse, stopped=is_here and not pulse.ended and is_stopped(pulse.pid, or_traced=True))
     except (OSError, *MALFORMED):
         return None
-
-
-def _is_stopped(pid: int) -> bool:
-    with suppress(OSError):
-        return Path(f"/proc/{int(pid)}/stat").read_bytes().rpartition(b")")[2].split()[0] in (b"T", b"t")
-    return False
