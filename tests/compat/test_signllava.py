@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pytest
 from corpora import write_sign_llava
+from damage import damaging
 from support import cli, rates, refused, show
+
+from paceline.cli.main import main
 
 SETTINGS = """
 ModelArguments: {model_name_or_path: scratch, version: llava_sign_llama_3, tune_mm_mlp_adapter: True}
@@ -93,6 +96,34 @@ def test_each_schedule_equals_that_of_transformers(name, warmup):
     assert [rate_factor(config, n + 1) for n in range(6)] == pytest.approx(list(map(theirs, range(6))), rel=1e-12)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n\n"])
+def test_the_file_however_it_is_saved(encoding, newline):
+    text = SETTINGS.replace("output_dir: run", "output_dir: mon modèle")
+    Path("sign.yaml").write_text(text, "utf-8")
+    Path("mes réglages.YAML").write_bytes(f"---\n# Réglages{text}".replace("\n", newline).encode(encoding))
+    clean = cli(*TRAIN, "--print-command").out
+    assert "'mon modèle'" in clean
+    assert cli(*TRAIN, "--print-command", "--yaml_args", "mes réglages.YAML").out == clean
+
+
+def test_a_key_that_is_set_twice_is_noted():
+    Path("sign.yaml").write_text(SETTINGS.replace("logging_steps: 10", "learning_rate: 0.5"))
+    result = cli(*TRAIN, "--print-command")
+    assert "sets learning_rate more than once" in result.err
+    assert "--lr 0.5" in result.out
+
+
+def test_a_damaged_file_gives_a_command_or_one_message():
+    Path("sign.yaml").write_text(SETTINGS)
+    arguments = [*map(str, TRAIN), "--print-command"]
+    assert {main(arguments) for _ in damaging(["sign.yaml"], 200)} == {0, 2}
+
+
+def bomb(first, each):
+    return f"[{', '.join([first, *(each.format(level, level - 1) for level in range(1, 50))])}]"
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -104,6 +135,12 @@ def test_each_schedule_equals_that_of_transformers(name, warmup):
         ("logging_steps: 10", "bits: 8", "bits: 8 is not supported"),
         ("train: annotation.train.json", "train: other.json", "annotation_path.train is other.json"),
         ("output_dir: run", "output_dir: [run", "not valid YAML"),
+        ("learning_rate", "LEARNING_RATE", "Did you mean learning_rate?"),
+        ("  learning_rate", "\tlearning_rate", "not valid YAML"),
+        ("output_dir: run", "output_dir: 2024-13-45", "not valid YAML"),
+        pytest.param("2e-3", "[" * 5000, "nested too deeply", id="nested"),
+        pytest.param("2e-3", bomb("&a0 [1]", "&a{0} [*a{1}, *a{1}]"), "must be a number", id="aliases"),
+        pytest.param("2e-3", bomb("&a0 {x: 1}", "&a{0} {{<<: [*a{1}, *a{1}]}}"), "paceline: ", id="merges"),
     ],
 )
 def test_mistakes_are_named(old, new, message):

@@ -13,6 +13,7 @@ from support import ROOT, cli, flip_byte, process, refused
 from paceline import UserError
 from paceline.data.images.store import Store
 from paceline.data.parallel.pairs import Pairs
+from paceline.data.text import decode, prepare
 from paceline.data.text.corpus import Corpus
 from paceline.data.text.tokenizer import load_tokenizer
 
@@ -88,3 +89,22 @@ def test_preparing_writes_through_no_link(text):
     Path("out/tokens.bin").symlink_to("../thesis.tex")
     assert "is a link" in refused("prepare", "text", text, "--out", "out")
     assert Path("thesis.tex").read_text() == "years of work"
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_damage_to_an_unfinished_job_is_not_carried_into_the_finished_data(text, place, monkeypatch):
+    def write_until_stopped(out, manifest, real=prepare.write_manifest):
+        real(out, manifest)
+        if manifest["tokens"] > 5000:
+            raise KeyboardInterrupt
+
+    cli("prepare", "text", text, "--out", "unbroken")
+    with monkeypatch.context() as patch:
+        patch.setattr(decode, "BLOCK_BYTES", 3000)
+        for name, value in (("_COMMIT_SECONDS", 0), ("_COMMIT_RARITY", 0), ("write_manifest", write_until_stopped)):
+            patch.setattr(prepare, name, value)
+        cli("prepare", "text", text, "--out", "out", status=1)
+    assert "Going on from token" in cli("prepare", "text", text, "--out", shutil.copytree("out", "sound")).err
+    flip_byte(Path("out/tokens.bin"), place)
+    cli("prepare", "text", text, "--out", "out")
+    assert files("out") == files("sound") == files("unbroken")

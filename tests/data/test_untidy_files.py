@@ -33,6 +33,7 @@ from paceline.data.parallel.read import Bitext
 from paceline.data.text.lines import read_lines
 from paceline.data.text.read import Reader
 from paceline.data.text.tables import table_rows
+from paceline.engine.parallel.deepspeed_file import precision_in, read_deepspeed
 
 # Each takes a table's text and its delimiter.
 FORMS = {
@@ -250,3 +251,29 @@ def test_damaged_clips_are_read_or_refused():
     write_clip_table(), write_sign_llava()
     paths = ["clips/valid0.npy", "llava/annotation.dev.json", *Path("llava/mae").glob("*dev*")]
     assert outcomes(read, sorted(map(str, paths)), 15) == {"read", "refused"}
+
+
+def test_parquet_that_unpacks_without_measure_is_refused(monkeypatch):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 2**20)
+    table = pyarrow.table({"text": ["a" * 2**23], "image": [bytes(2**23)]})
+    pyarrow.parquet.write_table(table, "bomb.parquet", compression="zstd", write_statistics=False)
+    for kind in ("text", "images"):
+        assert "unpacks to over 1,000 times" in refused("prepare", kind, "bomb.parquet", "--out", kind)
+
+
+@pytest.mark.parametrize("name", ["gpt", "mae"])
+def test_a_pretrained_models_damaged_settings_are_named(name):
+    Path("model").mkdir()
+    write("model/config.json", '{"model_type": "gp')
+    assert "The config.json of " in refused("train", name, "--init-from", "model", "--data", "any")
+
+
+def test_a_damaged_deepspeed_file_is_read_or_refused():
+    content = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 2, "reduce_bucket_size": 1e6}}
+    refusals = 0
+    for path in damaging([write("zero.json", json.dumps(content))], 300):
+        try:
+            assert precision_in(read_deepspeed(str(path))) in (None, "bf16")
+        except UserError:
+            refusals += 1
+    assert refusals > 150

@@ -1,9 +1,13 @@
 """Sign_LLaVA's --yaml_args file, with every key checked. Keys are named by their path, as in TrainingArguments.bf16."""
 
 import difflib
+import reprlib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from paceline.core import limits
+from paceline.core.console import say
 from paceline.core.errors import UserError, require
 from paceline.data.text.decode import read_text
 
@@ -110,11 +114,7 @@ def read_arguments(arguments: list[str], known: Keys) -> dict[str, Any]:
         if name not in paths:
             raise UserError(f"--{name} is misspelt or not supported. {_remedy(name, list(paths))}")
         given[paths[name]] = _checked(paths[name], text, known[paths[name]])
-    yaml = require("yaml", "Reading --yaml_args", extra="yaml", package="pyyaml")
-    try:
-        content = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}. Mend it.") from None
+    content = _read_yaml(path)
     if not isinstance(content, dict):
         raise UserError(f"{path} has no sections. Give a file of Sign_LLaVA's settings.")
     return given | _flattened(content, "", known, path)
@@ -122,6 +122,29 @@ def read_arguments(arguments: list[str], known: Keys) -> dict[str, Any]:
 
 def section(given: dict[str, Any], name: str) -> dict[str, Any]:
     return {key.removeprefix(f"{name}."): value for key, value in given.items() if key.startswith(f"{name}.")}
+
+
+def _read_yaml(path: Path) -> Any:
+    yaml = require("yaml", "Reading --yaml_args", extra="yaml", package="pyyaml")
+
+    class Loader(yaml.SafeLoader):  # type: ignore[misc, name-defined]
+        def compose_mapping_node(self, anchor: Any) -> Any:
+            node = super().compose_mapping_node(anchor)
+            names = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            for name in (name for name, count in names.items() if count > 1 and name != "<<"):
+                say(f"Note: {path} sets {name} more than once. As in Sign_LLaVA, the last one counts.")
+            return node
+
+        def flatten_mapping(self, node: Any) -> None:
+            super().flatten_mapping(node)
+            if len(node.value) > limits.KEY_PARTS:  # merges of merges multiply
+                raise RecursionError
+
+    try:
+        return yaml.load(read_text(path, limits.CONFIG_BYTES), Loader)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:  # tags raise all kinds
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        raise UserError(f"{path} is not valid YAML: {reason}. Mend it.") from None
 
 
 def _flattened(content: dict[Any, Any], prefix: str, known: Keys, path: Path) -> dict[str, Any]:
@@ -134,14 +157,14 @@ def _flattened(content: dict[Any, Any], prefix: str, known: Keys, path: Path) ->
         if isinstance(value, dict) and any(other.startswith(f"{key}.") for other in known):
             given |= _flattened(value, f"{key}.", known, path)
         elif key not in known and value is not None:
-            raise UserError(f"{path}: {key} is {value!r}, but must hold further keys.")
+            raise UserError(f"{path}: {key} is {_brief(value)}, but must hold further keys.")
         elif value is not None:
             given[key] = _checked(key, value, known[key])
     return given
 
 
 def _remedy(name: str, known: list[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
+    close = [key for key in known if key.lower() == name.lower()] or difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]}?" if close else "Leave it out."
 
 
@@ -152,12 +175,18 @@ def _checked(key: str, value: Any, kind: type | None) -> Any:
     if isinstance(value, list) and len(value) <= 1:  # as report_to often is
         value = value[0] if value else "none"
     try:
-        if kind is bool:
+        if kind is bool and isinstance(value, bool | str):
             return {"true": True, "false": False}[str(value).lower()]
         if kind is str and not isinstance(value, list | dict):
             return "no" if value is False else str(value)
-        if not isinstance(value, bool) and (kind is float or float(value).is_integer()):
+        if not isinstance(value, bool) and kind in (int, float) and (kind is float or float(value).is_integer()):
             return kind(float(value))
-    except (KeyError, ValueError, TypeError):
+    except (KeyError, ValueError, TypeError, OverflowError):
         pass
-    raise UserError(f"{key} is {value!r}, but must be {_WANTED[kind]}.")
+    raise UserError(f"{key} is {_brief(value)}, but must be {_WANTED[kind]}.")
+
+
+def _brief(value: Any) -> str:
+    """Through its aliases, a small file can hold a vast value."""
+    (short := reprlib.Repr()).maxlevel = 2
+    return short.repr(value)

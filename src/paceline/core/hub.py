@@ -1,8 +1,10 @@
 """Files of a pretrained model: from a local folder, or from the Hugging Face Hub and its cache."""
 
 from pathlib import Path
+from typing import Any
 
 from paceline.core.errors import UserError, require
+from paceline.core.files import read_json
 
 _GPT2_SIZES = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
 
@@ -30,3 +32,13 @@ def model_file(model: str, name: str) -> Path | None:
             f"{model} is not a folder here, and the Hugging Face Hub didn't give its {name} ({reason})."
             " Check the name and the connection, or download the model and give its folder."
         ) from None
+
+
+def model_json(model: str, name: str) -> dict[str, Any]:
+    """Empty if the model has no such file."""
+    try:
+        if isinstance(content := read_json(file) if (file := model_file(model, name)) else {}, dict):
+            return content
+    except ValueError:
+        pass
+    raise UserError(f"The {name} of {model} is damaged. Mend it, or download it again.")

@@ -1,6 +1,5 @@
 """Pretrained models in Hugging Face's layout: through transformers, or as bare weights."""
 
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from paceline.core.errors import UserError, require
-from paceline.core.hub import model_file
+from paceline.core.hub import model_file, model_json
 
 
 def transformers() -> Any:
@@ -60,8 +59,8 @@ def _opened(file: Path) -> Any:
 def _weight_files(source: str) -> list[Path]:
     if whole := model_file(source, "model.safetensors"):
         return [whole]
-    if index := model_file(source, "model.safetensors.index.json"):
-        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    if files := model_json(source, "model.safetensors.index.json").get("weight_map"):
+        names = sorted(set(files.values()))
         return [file for name in names if (file := model_file(source, name))]
     raise UserError(f"{source} has no model.safetensors. Load it with transformers and call save_pretrained().")
 

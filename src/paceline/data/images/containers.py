@@ -22,6 +22,7 @@ from typing import Any, BinaryIO
 
 from paceline.core import limits
 from paceline.core.errors import UserError, require
+from paceline.data.parquet import open_parquet
 from paceline.data.sources import inner_suffix, open_content, visible
 
 SUFFIXES: tuple[str, ...] = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
@@ -172,11 +173,8 @@ class Zip(Container):
 class Parquet(Container):
     @functools.cached_property
     def _file(self) -> Any:
-        parquet = require("pyarrow.parquet", f"Reading {self.path}")
         with self._reading():
-            return parquet.ParquetFile(
-                self._opened(), buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-            )
+            return open_parquet(self.path, self._opened())
 
     def _reading(self) -> AbstractContextManager[None]:
         return _damage_in(self.path, require("pyarrow", f"Reading {self.path}").ArrowException)

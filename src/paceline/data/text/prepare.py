@@ -67,7 +67,7 @@ def prepare_text(
     with preparing(out, "text", differs, ours=ours, check=check, overwrite=overwrite) as manifest:
         if manifest and "fingerprint" in manifest:
             return manifest
-        if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"]):
+        if manifest and TokenWriter.holds(out, manifest["dtype"], manifest["tokens"], manifest.get("tail")):
             say(f"Going on from token {manifest['tokens']:,}.")
             tokenizer = load_tokenizer(out)
         else:
@@ -130,6 +130,7 @@ def _tokenize(reader: Reader, tokenizer: Tokenizer, out: Path, manifest: dict[st
         unknown = tokenizer.unknown("".join(piece.documents)).total()
         return piece, tokenizer.encode_documents(piece.documents, piece.context), unknown
 
+    manifest.pop("tail", None)
     problems = Counter(manifest["problems"])
     commit_at = time.monotonic() + _COMMIT_SECONDS
     pieces = _shown("Tokenising", reader, Position(*manifest["position"]))
@@ -143,8 +144,7 @@ def _tokenize(reader: Reader, tokenizer: Tokenizer, out: Path, manifest: dict[st
             problems += Counter(piece.problems | {"characters left out because the tokeniser lacks them": unknown})
             manifest.update(tokens=writer.count, position=piece.after, problems=dict(problems))
             if (now := time.monotonic()) >= commit_at:
-                writer.sync()
-                write_manifest(out, manifest)
+                write_manifest(out, manifest | {"tail": writer.sync()})
                 commit_at = time.monotonic() + max(_COMMIT_SECONDS, _COMMIT_RARITY * (time.monotonic() - now))
         manifest["fingerprint"] = writer.finish()
 

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from paceline.core import limits
 from paceline.core.errors import RunError, UserError, require
+from paceline.data.parquet import open_parquet
 from paceline.data.sources import inner_suffix, open_content
 from paceline.data.text.decode import BLOCK_BYTES, SNIFF_BYTES, Block, Encoding, blocks, sniff
 
@@ -151,14 +152,12 @@ class Reader:
     def _parquet(
         self, path: Path, content: BinaryIO, compressed: bool, skip: int
     ) -> Iterator[tuple[list[str | None], int]]:
-        arrow, parquet = (require(name, f"Reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
+        arrow = require("pyarrow", f"Reading {path}")
         with ExitStack() as stack:
             if compressed:  # Parquet is read from its end, which a compressed stream can't do well
                 content = _unpacked(path, content, stack.enter_context(tempfile.TemporaryFile()))
             try:
-                table = parquet.ParquetFile(
-                    content, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
-                )
+                table = open_parquet(path, content)
                 column, row = self._column(table.schema_arrow.names), 0
                 for index in range(table.num_row_groups):
                     group = table.metadata.row_group(index)

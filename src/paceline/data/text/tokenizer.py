@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from paceline.core.errors import UserError, require
 from paceline.core.files import check_format, json_digest, write_atomically, write_json
-from paceline.core.hub import model_file
+from paceline.core.hub import model_file, model_json
 from paceline.core.pickles import read_pickle
 from paceline.data.prepared import DamagedData
 
@@ -329,10 +329,9 @@ def named_tokenizer(name: str) -> Tokenizer:
     definition = found.read_bytes().decode("utf-8-sig", "replace")
     if name == "gpt2":
         return Gpt2(name, definition)
-    config = None if file.is_file() else model_file(name, "tokenizer_config.json")
-    settings = json.loads(config.read_bytes()) if config else {}
-    if config and "paceline" in settings:
-        return load_tokenizer(config.parent)
+    settings = {} if file.is_file() else model_json(name, "tokenizer_config.json")
+    if "paceline" in settings:
+        return load_tokenizer(found.parent)
     end = settings.get("eos_token")
     return HuggingFace(name, definition, end["content"] if isinstance(end, dict) else end)
 

@@ -18,7 +18,7 @@ from paceline.data.remote import Ranges
 
 TOKENS, CHECKSUMS = "tokens.bin", "tokens.crc"
 PADDING = -100  # in a batch; the target that torch's cross-entropy ignores
-_PAGE = 4096
+_PAGE, _PAGES_AT_ONCE = 4096, 1024
 
 
 def id_type(vocabulary: int) -> str:
@@ -38,10 +38,19 @@ class TokenWriter:
         self._unchecked = os.pread(self._tokens.fileno(), size % _PAGE, size - size % _PAGE)
 
     @staticmethod
-    def holds(folder: Path, dtype: str, count: int) -> bool:
-        size = count * np.dtype(dtype).itemsize
-        needed = {folder / TOKENS: size, folder / CHECKSUMS: size // _PAGE * 4}
-        return all(path.exists() and path.stat().st_size >= least for path, least in needed.items())
+    def holds(folder: Path, dtype: str, count: int, tail: int | None) -> bool:
+        """Whether so many tokens are there and sound. `tail` is what `sync` gave for them, if that is known."""
+        pages, rest = divmod(count * np.dtype(dtype).itemsize, _PAGE)
+        try:
+            with (folder / TOKENS).open("rb") as tokens, (folder / CHECKSUMS).open("rb") as checksums:
+                for first in range(0, pages, _PAGES_AT_ONCE):
+                    some = min(_PAGES_AT_ONCE, pages - first)
+                    found = _checksums(memoryview(tokens.read(some * _PAGE)))
+                    if len(found) != 4 * some or found != checksums.read(4 * some):
+                        return False
+                return len(last := tokens.read(rest)) == rest and tail in (None, zlib.crc32(last))
+        except FileNotFoundError:
+            return False
 
     def append(self, ids: NDArray[np.uint32]) -> None:
         data = ids.astype(self._dtype).tobytes()
@@ -52,10 +61,12 @@ class TokenWriter:
         self._unchecked = data[whole:]
         self.count += len(ids)
 
-    def sync(self) -> None:
+    def sync(self) -> int:
+        """Returns a checksum of the last tokens, which don't yet fill a page."""
         for file in (self._tokens, self._checksums):
             file.flush()
             os.fsync(file.fileno())
+        return zlib.crc32(self._unchecked)
 
     def finish(self) -> str:
         """Complete the files, and return a fingerprint of the tokens."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.core import limits
 from paceline.core.config import Config, flag
 from paceline.core.errors import UserError
 from paceline.data.text.decode import read_text
@@ -20,9 +21,10 @@ _BUCKET_COPIES = 4
 
 def read_deepspeed(path: str) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(Path(path)))
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it.") from None
+        content = json.loads(read_text(Path(path), limits.CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UserError(f"{path} is not valid JSON ({reason}). Mend it.") from None
     zero = content.get("zero_optimization") if isinstance(content, dict) else None
     if not isinstance(zero, dict) or zero.get("stage") not in (1, 2, 3):
         raise UserError(
@@ -38,10 +40,13 @@ def read_deepspeed(path: str) -> dict[str, Any]:
 
 def _entries(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, dict[str, Any], str]]:
     for key, value in section.items():
-        yield from _entries(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, section, key)]
+        is_section = isinstance(value, dict) and key != "enabled"
+        yield from _entries(value, f"{prefix}{key}.") if is_section else [(prefix + key, section, key)]
 
 
 def _problem(name: str, value: Any) -> str | None:
+    if name in ("fp16", "bf16"):
+        return "must be a section, in braces"
     if value == "auto":
         known = name.startswith(_OWN_SECTIONS) or name.split(".")[-1] in (
             *_BATCH_KEYS,
@@ -49,8 +54,10 @@ def _problem(name: str, value: Any) -> str | None:
             "gradient_clipping",
         )
         return None if known else "paceline can't choose that one. Give a value, or leave it out"
-    if name.endswith(_WHOLE) and not (type(value) in (int, float) and value >= 0 and float(value).is_integer()):
+    if name.endswith(_WHOLE) and not (type(value) in (int, float) and 0 <= value < 2**63 and float(value).is_integer()):
         return 'must be a whole number. Round it, or write "auto"'
+    if name in ("fp16.enabled", "bf16.enabled") and isinstance(value, list | dict):
+        return 'must be true, false or "auto"'
     if name.endswith(".device") and value not in ("cpu", "none"):
         return 'checkpoints need the state in memory. Write "cpu" or "none"'
     if name == "optimizer.type" and str(value).lower() not in ("adam", "adamw"):

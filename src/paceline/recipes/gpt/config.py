@@ -1,13 +1,12 @@
 """The flags and presets of `gpt`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from paceline.core.config import Config, Sampling, check_range
 from paceline.core.errors import UserError
-from paceline.core.hub import model_file
+from paceline.core.hub import model_file, model_json
 from paceline.data.text.options import TextOptions
 
 
@@ -113,8 +112,7 @@ class GptConfig(TextOptions, Config):
             from paceline.recipes.gpt import nanogpt
 
             return nanogpt.settings(source) | {"optimizer": "adamw", "lr": 1e-4, "batch_size": 4}
-        file = model_file(source, "config.json")
-        theirs = json.loads(file.read_bytes()) if file else {}
+        theirs = model_json(source, "config.json")
         if theirs.get("model_type") != "gpt2":
             raise UserError(
                 f"--init-from {source} is neither a paceline run nor a Hugging Face GPT-2. Give one of those."

@@ -1,13 +1,12 @@
 """The flags and presets of `mae`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 from paceline.core.config import Sampling, check_range
 from paceline.core.errors import UserError
-from paceline.core.hub import model_file
+from paceline.core.hub import model_json
 from paceline.recipes.images.config import ImageConfig, ImageSampling
 
 # Our settings that are also transformers', under its names and with its defaults.
@@ -143,8 +142,7 @@ class MaeConfig(ImageConfig):
             from paceline.recipes.mae import original
 
             return original.settings(source)
-        file = model_file(source, "config.json")
-        theirs = json.loads(file.read_bytes()) if file else {}
+        theirs = model_json(source, "config.json")
         if theirs.get("model_type") != "vit_mae":
             raise UserError(
                 f"--init-from {source} is neither a paceline run nor a Hugging Face ViTMAE. Give one of those."

@@ -1,0 +1,16 @@
+"""Opening a Parquet file, of text or of images."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from paceline.core import limits
+from paceline.core.errors import require
+
+
+def open_parquet(path: Path, content: BinaryIO) -> Any:
+    """Its pages are checked as they are read, and the size that it gives for them has a limit."""
+    parquet = require("pyarrow.parquet", f"Reading {path}")
+    table = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    unpacked = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
+    limits.check_expansion(path, path.stat().st_size, unpacked)
+    return table
