@@ -1,40 +1,26 @@
 """Kill and damage runs of every recipe at random, and check that each still ends on the bits of an unbroken one.
 
-Every launch is a real process with real ranks, workers and a mirror. To save importing torch hundreds of times, the
-launches are forked from this process, and their ranks from them.
-
 usage: soak.py [KILLS [CORRUPTIONS [SEED]]]
 """
 
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from launches import PATIENCE, Launch, assert_same_bits, beside_an_unbroken_run, said
+from support import descendants, flip_byte, show
 
-import torch._dynamo
-import torch.distributed.fsdp
-import transformers.models.llama.modeling_llama  # noqa: F401
-from corpora import tiny_recipe
-from support import checkpoint, descendants, flip_byte, is_alive, show, wait_until
-
-import paceline.engine.attempt  # noqa: F401
-from paceline.cli.main import main as command
 from paceline.core.run import Run
 from paceline.recipes import BUILT_IN
 
-STEPS, PATIENCE = 24, 120
-FORKING = multiprocessing.get_context("fork")
+STEPS = 24
 LAYOUTS = [(1, "ddp"), (2, "zero3"), (3, "ddp"), (2, "ddp"), (3, "zero3"), (2, "zero1"), (3, "zero2")]
 # What shows, among a run's files, that it is at one of the moments to kill it in.
 MOMENTS = {
@@ -50,40 +36,6 @@ DAMAGE = {
     "cut": lambda path, chance: os.truncate(path, chance.randrange(path.stat().st_size)),
     "missing": lambda path, _: path.unlink(),
 }
-
-
-class Launch:
-    def __init__(self, arguments):
-        self.pid, self.status = os.fork(), None
-        if self.pid:
-            return
-        status = 1
-        try:
-            os.setsid()
-            for stream in (1, 2):
-                os.dup2(os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-            multiprocessing.get_context = lambda _=None: FORKING
-            status = command(list(map(str, arguments)))
-        except BaseException as error:
-            sys.excepthook(type(error), error, error.__traceback__)
-        finally:
-            sys.stderr.flush()
-            os._exit(status)
-
-    def ended(self):
-        if self.status is None and (waited := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.status = os.waitstatus_to_exitcode(waited[1])
-        return self.status is not None
-
-    def wait(self):
-        """Nothing may hang, and nothing of the job's session may stay."""
-        wait_until(self.ended, PATIENCE)
-        wait_until(lambda: not any(map(self._is_ours, filter(str.isdigit, os.listdir("/proc")))), 20)  # noqa: PTH208
-        return self.status
-
-    def _is_ours(self, pid):
-        with suppress(OSError):
-            return os.getsid(int(pid)) == self.pid and is_alive(pid)
 
 
 def kill(train, chance, moment):
@@ -123,20 +75,17 @@ def finish(train):
     for _ in range(2):
         Path("log").write_text("")
         status = Launch(train).wait()
-        assert "Traceback" not in Path("log").read_text(), Path("log").read_text()
+        assert "Traceback" not in said(), said()
         if not status:
             return
-        assert status == 2, Path("log").read_text()
-        assert "damaged" in Path("log").read_text(), Path("log").read_text()
+        assert status == 2, said()
+        assert "damaged" in said(), said()
         shutil.rmtree("run/data")
-    raise AssertionError(Path("log").read_text())
+    raise AssertionError(said())
 
 
-def one_run(name, procs, strategy, chance, done, wanted):
-    flags, noise, micro_batch = tiny_recipe(name)
-    flags += [*noise, "--steps", STEPS, "--procs", procs, "--strategy", strategy, "--micro-batch", micro_batch]
-    assert Launch(["train", *flags, "--out", "unbroken"]).wait() == 0, Path("log").read_text()
-    train = ["train", *flags, "--out", "run", "--save-every", 1, "--keep", 2, "--workers", chance.randrange(2)]
+def one_run(train, chance, done, wanted):
+    train += ["--out", "run", "--save-every", 1, "--keep", 2, "--workers", chance.randrange(2)]
     train += ["--mirror", (mirror := Path("mirror").absolute().as_uri())]
     damaged, run = set(), Run("run")
     for moment in ["preparing", *chance.choices(list(MOMENTS)[1:], k=9)]:
@@ -152,9 +101,8 @@ def one_run(name, procs, strategy, chance, done, wanted):
         if run.saved_steps()[-1:] == [STEPS]:
             break
     finish(train)
-    assert Launch(["resume", mirror, "--out", "fetched"]).wait() == 0, Path("log").read_text()
-    for copy in ("run", "fetched"):
-        torch.testing.assert_close(checkpoint(copy), checkpoint("unbroken"), rtol=0, atol=0)
+    assert Launch(["resume", mirror, "--out", "fetched"]).wait() == 0, said()
+    assert_same_bits("run", "fetched")
     for ours, theirs in zip(show("run")["losses"], show("unbroken")["losses"], strict=True):
         assert ours == theirs or (ours is None and "the metrics" in damaged)
 
@@ -164,11 +112,8 @@ def main(kills=200, corruptions=50, seed=0):
     for name, layout in zip(itertools.cycle(BUILT_IN), itertools.cycle(LAYOUTS)):
         if done >= wanted:
             break
-        os.chdir(folder := tempfile.mkdtemp(prefix="soak-"))  # which stays if the run fails, to be looked at
-        os.environ["XDG_CACHE_HOME"] = folder
-        print(name, *layout, folder, file=sys.stderr, flush=True)
-        one_run(name, *layout, chance, done, wanted)
-        shutil.rmtree(folder)
+        with beside_an_unbroken_run(name, *layout, STEPS) as train:
+            one_run(train, chance, done, wanted)
         done["runs"] += 1
     print(*(f"{count} {what}" for what, count in sorted(done.items())), sep="\n")
     print("No run was lost, no bit differed, nothing hung, and no process stayed.")

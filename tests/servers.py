@@ -1,12 +1,14 @@
 """Real servers, on loopback or in network namespaces of their own."""
 
 import contextlib
+import http.client
 import os
 import shutil
 import socket
 import subprocess
 import tempfile
 import threading
+import uuid
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,14 @@ class S3:
         self._server = make_server("127.0.0.1", 0, application, threaded=True, request_handler=quiet)
         self.url = f"http://127.0.0.1:{self._server.port}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def bucket(self):
+        """The name of a new one."""
+        connection = http.client.HTTPConnection("127.0.0.1", self._server.port)
+        connection.request("PUT", f"/{(name := uuid.uuid4().hex)}")
+        assert connection.getresponse().status == 200
+        connection.close()
+        return name
 
     def close(self):
         self._server.shutdown()

@@ -1,6 +1,5 @@
 import random
 import shutil
-import uuid
 from pathlib import Path
 
 import fsspec
@@ -30,8 +29,7 @@ def bucket(server, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
     monkeypatch.setattr(storage, "_PAUSES", (0, 0))
     server.failing = lambda *_: False
-    store().mkdir(name := uuid.uuid4().hex)
-    return f"s3://{name}"
+    return f"s3://{server.bucket()}"
 
 
 def store():
