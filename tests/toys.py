@@ -164,6 +164,27 @@ class Stacked(Plain):
         return nn.Sequential(nn.Linear(6, 16), Block(), Block(), Block(), nn.Linear(16, 2))
 
 
+class Vast(Stacked):
+    """Too large for DeepSpeed to validate whole. Its score is the most blocks that had their weights at one time."""
+
+    def model(self):
+        from paceline.engine.parallel import deepspeed
+
+        deepspeed._WHOLE_SHARE = 0
+        return super().model()
+
+    def predict(self, model, batch):
+        seen = []
+        with model[2].up.register_forward_hook(
+            lambda *_: seen.append(sum(bool(b.up.weight.numel()) for b in model[1:4]))
+        ):
+            model(batch[0])
+        return seen
+
+    def score(self, predictions):
+        return {"blocks": max(predictions)}
+
+
 class Meddling(Stacked):
     def loss(self, model, batch):
         return super().loss(model, batch) + (model[1].up.weight @ torch.ones(16)).sum()

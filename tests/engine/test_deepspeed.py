@@ -27,12 +27,25 @@ def test_a_run_passes_through_each_stage_and_back_and_equals_one_process(text):
 
 def test_stage_3_resumes_bit_for_bit_in_bf16_with_sizes_that_dont_divide():
     file = shared("formats/deepspeed/zero3.json")
-    train = ["train", toy("Stacked"), "--ema=0.9", "--procs=2", "--precision=bf16", "--deepspeed", file, "--out"]
+    train = [
+        "train",
+        toy("Vast"),
+        "--eval-every=7",
+        "--ema=0.9",
+        "--procs=2",
+        "--precision=bf16",
+        "--deepspeed",
+        file,
+        "--out",
+    ]
     cli(*train, "run", "--save-every=5", "--keep=0")
     Path("run").rename("unbroken")
     shutil.copytree("unbroken", "run", ignore=shutil.ignore_patterns("step-0000001*"))
     cli(*train, "run")
     assert_same_run("run", "unbroken")
+    scores, whole = show("run")["validations"][-1], cli("eval", "run", "--json").json()
+    assert (scores["blocks"], whole["blocks"]) == (1, 3)
+    assert scores["loss"] == pytest.approx(whole["loss"], rel=0.02)
 
 
 @pytest.mark.parametrize(("free", "expected"), [(64 * 10**9, 15_099_494), (10**9, 3_125_000)])

@@ -10,16 +10,20 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from paceline.core.errors import UserError, require
+from paceline.engine.blocks import separable_blocks
 from paceline.engine.group import Group
 from paceline.engine.memory import free_memory
 from paceline.engine.objective import Objective
 from paceline.engine.parallel.base import Parallel
 from paceline.engine.parallel.deepspeed_file import completed, read_deepspeed
+from paceline.engine.parallel.lending import by_block
 from paceline.hardware.meeting import join
 from paceline.hardware.precision import DTYPES
+
+_WHOLE_SHARE = 0.25  # of the free memory. A model within it is validated whole, which is quicker.
 
 
 class DeepSpeed(Parallel):
@@ -49,6 +53,7 @@ class DeepSpeed(Parallel):
         config = completed(
             self.file, objective.recipe.config, objective.precision, micro_batch, group.world, width, free
         )
+        self._bytes = sum(p.numel() for p in objective.parameters()) * DTYPES[objective.precision].itemsize
         buffers = {name: buffer.to(objective.device) for name, buffer in objective.named_buffers()}
         before = self._hook_ids()
         try:
@@ -101,14 +106,26 @@ class DeepSpeed(Parallel):
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """At stage 3 the whole model is gathered, and the hooks that would cut it up again are set aside."""
+        """At stage 3, DeepSpeed's hooks need all ranks to call the same layers, so ours stand in for them."""
         if not self._by_layer:
             yield
             return
         self.engine.optimizer.parameter_offload.partition_all_parameters()
-        with self.library.zero.GatheredParameters(list(self.objective.parameters())), ExitStack() as stack:
-            for module, (name, theirs) in itertools.product(self.objective.modules(), self._hooks.items()):
+        objective, zero, held = self.objective, self.library.zero, ExitStack()
+        is_large = self._bytes > _WHOLE_SHARE * free_memory(objective.device, self.group.place.local_world)
+        blocks = separable_blocks(objective.recipe, objective.model) if self.group.any([is_large])[0] else []
+        in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
+
+        def gather(block: nn.Module) -> None:
+            held.enter_context(zero.GatheredParameters(list(block.parameters())))
+
+        with ExitStack() as stack:
+            stack.enter_context(zero.GatheredParameters([p for p in objective.parameters() if id(p) not in in_blocks]))
+            for module, (name, theirs) in itertools.product(objective.modules(), self._hooks.items()):
                 hooks = getattr(module, name)
                 stack.callback(setattr, module, name, hooks)
                 setattr(module, name, type(hooks)((key, hook) for key, hook in hooks.items() if key not in theirs))
-            yield
+            for block in blocks:
+                stack.enter_context(block.register_forward_hook(lambda *_: held.close(), always_call=True))
+            with by_block(blocks, self.group, gather, lambda _: held.close()):
+                yield

@@ -4,7 +4,6 @@ Within a step, zero1 keeps the whole weights and gradients, and zero2 only the w
 time, for its forward and again for its backward. hsdp is zero3 within groups of ranks, which each hold a replica.
 """
 
-import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paceline.core.config import Execution
-from paceline.core.errors import RunError, UserError
+from paceline.core.errors import UserError
 from paceline.engine.blocks import separable_blocks
 from paceline.engine.group import Group, Votes
 from paceline.engine.objective import Objective
 from paceline.engine.parallel.base import Parallel, broadcast
+from paceline.engine.parallel.lending import by_block
 from paceline.engine.parallel.parts import is_sharded, local
 from paceline.hardware.meeting import join
 
@@ -39,7 +39,6 @@ class Sharded(Parallel):
         self._mesh = _mesh(objective.device, group, execution)
         self._blocks: list[Any] = separable_blocks(objective.recipe, objective.model)
         self._root: Any = objective
-        self._served = -1
         # FSDP cuts by rows, so scalars and packed 4-bit weights stay whole on every rank.
         self._whole = [p for p in objective.parameters() if not p.dim() or not p.is_floating_point()]
         options: dict[str, Any] = {"mesh": self._mesh, "ignored_params": set(self._whole)}
@@ -89,35 +88,13 @@ class Sharded(Parallel):
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Ranks that generate text call different blocks at different times, and each call needs all of them.
-
-        So before each block, they vote on which one to gather next. A rank that is done goes on serving the others.
-        """
         with ExitStack() as stack, _explained():
             stack.callback(self.rest)
             for module in [self._root] if self._by_block else [self._root, *self._blocks]:
                 module.unshard()
-            for index, block in enumerate(self._blocks if self._by_block else []):
-                stack.enter_context(
-                    block.register_forward_pre_hook(functools.partial(self._serve, index), prepend=True)
-                )
-            try:
-                yield
-            except (UserError, RunError):  # the ranks will share these, once they are all out of here
-                self._serve(None)
-                raise
-            self._serve(None)
-
-    def _serve(self, wanted: int | None, *_: Any) -> None:
-        """Take part in gathering blocks until the wanted one is here, or until no rank wants any."""
-        indices = range(len(self._blocks))
-        while self._by_block and indices and any(votes := self.group.any([index == wanted for index in indices])):
-            # The nearest one after the last, which brings ranks that are out of step back together.
-            self._served = min((i for i in indices if votes[i]), key=lambda i: (i - self._served - 1) % len(indices))
-            self._blocks[self._served].unshard()
-            if self._served == wanted:
-                return
-            self._blocks[self._served].reshard()
+            if self._by_block:
+                stack.enter_context(by_block(self._blocks, self.group, lambda b: b.unshard(), lambda b: b.reshard()))
+            yield
 
 
 def _mesh(device: torch.device, group: Group, execution: Execution) -> Any:
