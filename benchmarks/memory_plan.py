@@ -1,6 +1,7 @@
 """`plan` against the peak that torch's allocator really reaches on a rank, for every recipe and every strategy.
 
-Also what planning a Llama-3-70B shape costs, and the resident memory of a rank with ddp and with zero3.
+Also what planning a Llama-3-70B shape costs, and the resident memory of a rank with ddp and with zero3, from
+random weights and from pretrained ones.
 
 usage: memory_plan.py [large]
 """
@@ -54,37 +55,41 @@ def llama(folder, **shape):
     return folder
 
 
-def resident():
-    """Of the largest of four ranks, for a GPT of 85 M weights."""
-    from corpora import write_text
-
-    flags = f"--data {write_text()} --block gpt2 --optimizer adamw --layers 12 --width 768 --context 16 --batch-size 4"
-    flags += " --steps 2 --valid-share 0 --precision fp32 --compile off --json"
+def resident(title, flags):
+    """Of the largest of four ranks, with the files that it has mapped."""
     for strategy in ("ddp", "zero3"):
-        command = [
-            *torchrun(4),
-            "-m",
-            "paceline",
-            "train",
-            "gpt",
-            *flags.split(),
-            "--strategy",
-            strategy,
-            "--out",
-            strategy,
-        ]
-        print(f"{strategy}: {measure(command).peak_mb:.0f} MB resident", flush=True)
+        more = (
+            f"--strategy {strategy} --out {tempfile.mkdtemp(dir='.')} --steps 2 --precision fp32 --compile off --json"
+        )
+        peak = measure([*torchrun(4), "-m", "paceline", "train", *flags.split(), *more.split()]).peak_mb
+        print(f"{title}, {strategy}: {peak:.0f} MB resident", flush=True)
+
+
+def save_llama():
+    """In a process of its own, so that this one stays small."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    shape = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 48, "num_attention_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **shape)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained("llama")
 
 
 def main(cases):
-    from corpora import tiny_recipe
+    from corpora import tiny_recipe, write_clip_table, write_text
 
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         flags = ["--llm", llama("70b", **LLAMA_70B), "--bits", 16, "--stage", 2, "--batch-size", 64]
         large = measure([*PACELINE, "plan", "sign", *flags, "--procs", 8, "--memory", 64, "--json"])
         print(f"70B on 8 x 64 GB: {large.seconds:.1f} s, {large.peak_mb:.0f} MB, {large.result['recommended']}")
-        resident()
+        shape = "--block gpt2 --optimizer adamw --layers 12 --width 768 --context 16 --batch-size 4 --valid-share 0"
+        resident("A GPT of 85 M weights", f"gpt --data {write_text()} {shape}")
+        measure([sys.executable, __file__, "llama"], parse=str)
+        Path(clips := write_clip_table(), "valid.tsv").unlink()
+        size = Path("llama/model.safetensors").stat().st_size / 1e6
+        resident(f"A pretrained Llama of {size:.0f} MB", f"sign --llm llama --data {clips} --batch-size 4 --pool 4")
         for name, ranks, more in cases:
             os.chdir(tempfile.mkdtemp(dir=scratch))
             flags = [*tiny_recipe(name)[0], *more.split(), "--precision", "fp32", "--compile", "off"]
@@ -98,4 +103,10 @@ def main(cases):
 
 
 if __name__ == "__main__":
-    one_rank(sys.argv[1:]) if sys.argv[1:2] == ["train"] else main([] if sys.argv[1:] else CASES)
+    match sys.argv[1:]:
+        case ["train", *_]:
+            one_rank(sys.argv[1:])
+        case ["llama"]:
+            save_llama()
+        case arguments:
+            main([] if arguments else CASES)

@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,11 @@ def test_init_from_reads_what_transformers_saved():
     decoder = {f"decoder_{name}": value // 2 for name, value in encoder.items()}
     theirs = ViTMAEForPreTraining(ViTMAEConfig(image_size=16, patch_size=4, **encoder, **decoder))
     theirs.save_pretrained("pretrained")
-    cli("train", "mae", "--init-from", "pretrained", "--data", write_images(), "--out", "run", "--steps", 1, "--lr", 0)
+    train = ["train", "mae", "--init-from", "pretrained", "--data", write_images(), "--steps", 2, "--lr", 0, "--out"]
+    assert "which this model lacks" in refused(*train, "shallow", "--layers", 1)
+    cli(*train, "run", "--strategy", "zero3", "--offload", "--stop-at", 1)
+    shutil.rmtree("pretrained")
+    cli("resume", "run")
     assert_equals_transformers("run", theirs)
 
 

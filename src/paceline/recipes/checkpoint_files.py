@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from paceline.core import pickles
 from paceline.core.errors import UserError
 from paceline.core.run import MOMENTS
-from paceline.recipes.pretrained import copy_weight
 
 
 class Progress(NamedTuple):
@@ -45,7 +44,12 @@ def copy_weights(model: nn.Module, weights: dict[str, Tensor], source: str) -> N
         problem = f"has no {name}" if name in ours else f"has {name}, which this model lacks"
         raise UserError(f"{source} {problem}. Leave out the flags that change the model's shape.")
     for name, tensor in weights.items():
-        copy_weight(ours[name], tensor, name, source)
+        if tensor.shape != ours[name].shape:
+            raise UserError(
+                f"{name} is {list(tensor.shape)} in {source} and {list(ours[name].shape)} here."
+                " Leave out the flags that change the model's shape."
+            )
+        ours[name].copy_(tensor)
 
 
 def adam_moments(optimizer: Any, parameters: dict[str, Tensor], source: str) -> dict[str, dict[str, Tensor]]:

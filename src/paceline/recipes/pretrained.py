@@ -1,15 +1,16 @@
 """Pretrained models in Hugging Face's layout: through transformers, or as bare weights."""
 
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from paceline.core.config import Config
 from paceline.core.errors import UserError, require
 from paceline.core.hub import model_file, model_json
+from paceline.core.run import Run
 
 
 def transformers() -> Any:
@@ -29,9 +30,9 @@ def load_pretrained(kind: Any, name: str, flag: str, **options: Any) -> Any:
         raise UserError(f"Can't load {flag} {name}: {reason} Give such a model's name or folder.") from None
 
 
-def stored_tensors(source: str) -> Iterator[tuple[str, Tensor]]:
-    files = WeightFiles(source)
-    return ((name, files[name]) for name in files.shapes)
+def starts_from_hub(config: Config) -> bool:
+    """Whether `--init-from` is a model in Hugging Face's layout, whose weights can be read one by one."""
+    return bool(config.init_from and not Path(config.init_from).is_file() and not Run(config.init_from).exists())
 
 
 class WeightFiles:
@@ -63,12 +64,3 @@ def _weight_files(source: str) -> list[Path]:
         names = sorted(set(files.values()))
         return [file for name in names if (file := model_file(source, name))]
     raise UserError(f"{source} has no model.safetensors. Load it with transformers and call save_pretrained().")
-
-
-def copy_weight(parameter: Tensor, tensor: Tensor, name: str, source: str) -> None:
-    if tensor.shape != parameter.shape:
-        raise UserError(
-            f"{name} is {list(tensor.shape)} in {source} and {list(parameter.shape)} here."
-            " Leave out the flags that change the model's shape."
-        )
-    parameter.detach().copy_(tensor)

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from paceline.core.console import say
 from paceline.core.errors import UserError
 from paceline.core.files import write_json
-from paceline.core.run import Run
 from paceline.core.values import part_of
 from paceline.data.prepared import is_prepared
 from paceline.data.remote import as_path
@@ -35,7 +34,7 @@ from paceline.recipes.gpt.gpt2 import Gpt2
 from paceline.recipes.gpt.huggingface import export_gpt2, stored_weight
 from paceline.recipes.gpt.layers import LanguageModel
 from paceline.recipes.gpt.modern import ModernGpt
-from paceline.recipes.pretrained import WeightFiles
+from paceline.recipes.pretrained import WeightFiles, starts_from_hub
 from paceline.recipes.tokenized import TokenizedRecipe
 
 _LEARNT = ("chars", "bpe")
@@ -93,13 +92,8 @@ class Gpt(TokenizedRecipe):
                 f"The tokeniser has {self.tokenizer.size:,} ids and the model only {rows:,}."
                 " Use the model's own tokeniser, or raise --embedding-rows."
             )
-        with shapes_only() if self._starts_from_hub else nullcontext():
+        with shapes_only() if self.config.block == "gpt2" and starts_from_hub(self.config) else nullcontext():
             return _MODELS[self.config.block](self.config, rows)
-
-    @property
-    def _starts_from_hub(self) -> bool:
-        origin = self.config.init_from
-        return bool(origin and self.config.block == "gpt2" and not Path(origin).is_file() and not Run(origin).exists())
 
     @functools.cached_property
     def _files(self) -> WeightFiles:

@@ -1,9 +1,10 @@
 """The model's weights from and to the layout of transformers' `ViTMAEForPreTraining`."""
 
+import functools
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from paceline.core.files import write_json
 from paceline.recipes.images.pixels import IMAGENET
 from paceline.recipes.mae.config import THEIRS
 from paceline.recipes.mae.model import MaskedAutoencoder
-from paceline.recipes.pretrained import copy_weight, stored_tensors
+from paceline.recipes.pretrained import WeightFiles
 
 # From our names to those in the published files, which every version of transformers reads.
 _RENAMED = {
@@ -42,38 +43,42 @@ _LATER = {
 }
 
 
-def _their_tensors(model: MaskedAutoencoder) -> Iterator[tuple[str, Tensor]]:
-    """Views of our weights, under their names."""
-    for name, weight in model.state_dict().items():
-        for pattern, theirs in _RENAMED.items():
-            name = re.sub(pattern, theirs, name)
-        if "attn.qkv" not in name:
-            yield name, weight
-            continue
-        for part, third in zip(("query", "key", "value"), weight.chunk(3), strict=True):
-            yield name.replace("attn.qkv", f"attention.attention.{part}"), third
+def _their_names(name: str) -> list[str]:
+    """Of the parts that one of our weights is made of."""
+    for pattern, theirs in _RENAMED.items():
+        name = re.sub(pattern, theirs, name)
+    parts = [name.replace("attn.qkv", f"attention.attention.{part}") for part in ("query", "key", "value")]
+    return parts if "attn.qkv" in name else [name]
 
 
-def load_vit_mae(model: MaskedAutoencoder, source: str) -> None:
-    missing = dict(_their_tensors(model))
-    for name, tensor in stored_tensors(source):
-        for later, published in _LATER.items():
-            name = name.replace(later, published)
-        if name not in missing:
-            raise UserError(
-                f"{source} has {name}, which this model lacks. Give a ViTMAEForPreTraining, and leave out the flags"
-                " that change the model's shape."
-            )
-        copy_weight(missing.pop(name), tensor, name, source)
-    if missing:
-        raise UserError(f"{source} has no {next(iter(missing))}. Leave out the flags that change the model's shape.")
+class VitMaeFiles:
+    """A pretrained model's weights by our names, each read when it is asked for."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._files, self._stored = source, WeightFiles(source), dict[str, str]()
+        for stored in self._files.shapes:
+            self._stored[functools.reduce(lambda name, pair: name.replace(*pair), _LATER.items(), stored)] = stored
+
+    def check(self, model: MaskedAutoencoder) -> None:
+        wanted = {part for name in model.state_dict() for part in _their_names(name)}
+        remedy = "Give a ViTMAEForPreTraining, and leave out the flags that change the model's shape."
+        if extra := self._stored.keys() - wanted:
+            raise UserError(f"{self._source} has {min(extra)}, which this model lacks. {remedy}")
+        if missing := wanted - self._stored.keys():
+            raise UserError(f"{self._source} has no {min(missing)}. {remedy}")
+
+    def __getitem__(self, name: str) -> Tensor:
+        return torch.cat([self._files[self._stored[part]] for part in _their_names(name)])
 
 
 def export_vit_mae(model: MaskedAutoencoder, folder: Path) -> None:
     config = model.config
-    save_file(
-        {name: weight.clone() for name, weight in _their_tensors(model)}, folder / "model.safetensors", {"format": "pt"}
-    )
+    weights = {
+        part: values.clone()
+        for name, weight in model.state_dict().items()
+        for part, values in zip(_their_names(name), weight.chunk(len(_their_names(name))), strict=True)
+    }
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     theirs = {
         "model_type": "vit_mae",
         "architectures": ["ViTMAEForPreTraining"],

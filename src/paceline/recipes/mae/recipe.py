@@ -5,6 +5,7 @@ import functools
 import math
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,15 @@ from paceline.core.values import updated
 from paceline.data.images.dataset import Images, uniform
 from paceline.data.order import Words
 from paceline.data.plan import fixed
+from paceline.hardware.shapes import shapes_only
 from paceline.recipes.images.pixels import IMAGENET, Scale, on_device
 from paceline.recipes.images.recipe import ImageRecipe, in_pieces, output_paths, spread, write_picture
 from paceline.recipes.mae.config import MaeConfig, MaeEvaluation, MaeSampling
-from paceline.recipes.mae.huggingface import export_vit_mae, load_vit_mae
+from paceline.recipes.mae.huggingface import VitMaeFiles, export_vit_mae
 from paceline.recipes.mae.model import MaskedAutoencoder
 from paceline.recipes.mae.original import load_original
 from paceline.recipes.mae.probe import probe_accuracies
+from paceline.recipes.pretrained import starts_from_hub
 
 _MASKING = 2  # keeps these draws apart from the crop's
 _PREVIEW_IMAGES, _MOST_IN_GRID, _AT_ONCE = 8, 16, 64
@@ -48,7 +51,15 @@ class Mae(ImageRecipe):
     scale = Scale(*IMAGENET)
 
     def model(self) -> MaskedAutoencoder:
-        return MaskedAutoencoder(self.config)
+        with shapes_only() if starts_from_hub(self.config) else nullcontext():
+            return MaskedAutoencoder(self.config)
+
+    @functools.cached_property
+    def _files(self) -> VitMaeFiles:
+        return VitMaeFiles(self.config.init_from or "")
+
+    def weight(self, name: str) -> Tensor:
+        return self._files[name]
 
     def _imagined(self) -> tuple[MaskedAutoencoder, Callable[[int], dict[str, Tensor]]]:
         order = torch.arange(math.prod(self.config.grid))
@@ -82,7 +93,10 @@ class Mae(ImageRecipe):
         return [*model.blocks, *model.decoder_blocks]
 
     def load_pretrained(self, model: MaskedAutoencoder, source: str) -> None:
-        (load_original if Path(source).is_file() else load_vit_mae)(model, source)
+        if Path(source).is_file():
+            load_original(model, source)
+        else:
+            self._files.check(model)
 
     def export(self, model: MaskedAutoencoder, folder: Path) -> None:
         export_vit_mae(model, folder)
