@@ -43,6 +43,8 @@ bench-gpu:
 
 soak: .venv/.dev
 	$(BIN)/python benchmarks/soak.py
+	$(BIN)/python benchmarks/fault_matrix.py
+	$(BIN)/python benchmarks/long_run.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -181,6 +181,7 @@ def main(*only):
     mount("--make-rprivate", "/")
     os.environ.update(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_EC2_METADATA_DISABLED="true")
     os.environ.update(AWS_DEFAULT_REGION="us-east-1", AWS_ENDPOINT_URL=(server := S3()).url)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # which a background job starts without
     plant_hooks()
     cases = [only] if only else list(itertools.product(BUILT_IN, (1, 2, 3), ("ddp", "zero3")))
     for name, ranks, strategy in cases:

@@ -96,7 +96,9 @@ def slurm():
             "SlurmdParameters": "config_overrides",
             "SchedulerParameters": "sched_interval=1,batch_sched_delay=0",
             "NodeName": f"{host} NodeAddr=127.0.0.1 CPUs=2",
-            "PartitionName": "main Nodes=ALL Default=YES State=UP",
+            "PreemptType": "preempt/partition_prio",
+            "PreemptMode": "REQUEUE",
+            "PartitionName": "main Nodes=ALL Default=YES\nPartitionName=urgent Nodes=ALL PriorityTier=9",
         }
         Path(folder, "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         inside = [*entry, "env", f"SLURM_CONF={folder}/slurm.conf"]

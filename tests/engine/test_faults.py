@@ -72,6 +72,12 @@ def test_a_short_soak():
     assert "no bit differed" in result.out
 
 
+@needs_root
+def test_one_row_of_the_fault_matrix():
+    result = process(ROOT / "benchmarks/fault_matrix.py", "mae", 2, "ddp", launcher=[sys.executable])
+    assert "no bit differed" in result.out
+
+
 def test_a_dead_loader_worker_is_named():
     train = [*sharded("Gated")[:-1], "--steps=60", "--workers=1", "--out"]
     with meanwhile(lambda ranks: os.kill(descendants(ranks[1])[0], signal.SIGKILL)):

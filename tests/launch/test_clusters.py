@@ -5,13 +5,27 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from servers import namespaces, slurm
-from support import PACELINE, assert_same_run, cli, process, rank_pids, reached, refused, show, toy, wait_until
+from support import (
+    PACELINE,
+    assert_same_run,
+    cli,
+    descendants,
+    process,
+    rank_pids,
+    reached,
+    refused,
+    show,
+    toy,
+    wait_until,
+)
 
 from paceline import UserError
+from paceline.core.run import Run
 from paceline.launch.ranks import Place, first_host, launched_place
 
 GATED = ["train", toy("Gated"), "--steps", 40, "--micro-batch", 6, "--out"]
@@ -23,7 +37,18 @@ def assert_ends_as_an_unbroken_run(run):
 
 
 @pytest.mark.flaky(reruns=1)  # hurrying SLURM depends on the clock
-def test_a_submitted_job_is_signalled_requeues_and_ends_bit_for_bit():
+def test_a_submitted_job_is_signalled_requeues_is_preempted_and_ends_bit_for_bit():
+    def requeues_as(attempt):
+        wait_until(lambda: "PENDING" in ask("squeue", "--job", job, "--noheader", "--format=%T"))
+        step = show(run)["step"]
+        assert (show(run)["state"], show(run)["checkpoints"][-1]) == ("stopped", step)
+        # SLURM would wait two minutes. It may be hurried, but it refuses a start in the second of the last one's end.
+        time.sleep(3)
+        wait_until(
+            lambda: ask("scontrol", "update", f"jobid={job}", "StartTime=now") or show(run)["attempts"] == attempt
+        )
+        wait_until(lambda: reached(run, step + 1))
+
     run = "it's a $run"
     with slurm() as (inside, ask):
         job = process(
@@ -32,27 +57,28 @@ def test_a_submitted_job_is_signalled_requeues_and_ends_bit_for_bit():
         wait_until(lambda: reached(run, 1))
         listening = [line.split()[3] for line in ask("ss", "--listening", "--tcp", "--numeric", "-H").splitlines()]
         ask("scancel", "--batch", "--signal=USR1", job)
-        wait_until(lambda: "PENDING" in ask("squeue", "--noheader", "--format=%T"))
-        assert (show(run)["state"], show(run)["checkpoints"]) == ("stopped", [show(run)["step"]])
+        requeues_as(2)
+        ask("sbatch", "--partition=urgent", "--ntasks=2", "--wrap=true")
+        requeues_as(3)
         Path("go").touch()
-        # SLURM would wait two minutes. It may be hurried, but it refuses a start in the second of the last one's end.
-        time.sleep(3)
-        wait_until(lambda: ask("scontrol", "update", f"jobid={job}", "StartTime=now") or show(run)["attempts"] == 2)
         wait_until(lambda: "JobState=COMPLETED" in ask("scontrol", "show", "job", job))
     assert all(address.startswith("127.0.0.") for address in listening)
     assert "Traceback" not in Path(f"slurm/paceline-{job}.log").read_text()
     assert_ends_as_an_unbroken_run(run)
 
 
+def torchrun_node(entries, number, count, log, **variables):
+    flags = f"--nnodes={count} --rdzv-backend=c10d --rdzv-endpoint=10.77.0.1:29611 --rdzv-id=a --max-restarts=3"
+    flags += f" --local-addr=10.77.0.{number + 1} --rdzv-conf=is_host={1 - number}"
+    flags += ",last_call_timeout=1,keep_alive_interval=2" * (count != 2)
+    command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "paceline", *GATED, "run"]
+    options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "wire"} | variables, "stdout": log, "stderr": log}
+    return subprocess.Popen([*entries[number], *map(str, command), "--save-every=1"], **options)
+
+
 def test_two_torchrun_nodes_survive_a_killed_rank():
     with namespaces(2) as entries, Path("nodes.log").open("w") as log:
-        nodes = []
-        for number, entry in enumerate(entries):
-            flags = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=10.77.0.1:29611 --rdzv-id=a --max-restarts=3"
-            flags += f" --rdzv-conf=is_host={1 - number} --local-addr=10.77.0.{number + 1}"
-            command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), "-m", "paceline", *GATED, "run"]
-            options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "wire"}, "stdout": log, "stderr": log}
-            nodes.append(subprocess.Popen([*entry, *map(str, command), "--save-every=1"], **options))
+        nodes = [torchrun_node(entries, number, 2, log) for number in range(2)]
         try:
             wait_until(lambda: reached("run", 3))
             os.kill(rank_pids("run")[1], signal.SIGKILL)
@@ -63,6 +89,26 @@ def test_two_torchrun_nodes_survive_a_killed_rank():
                 node.terminate()
     assert show("run")["attempts"] >= 2
     assert_ends_as_an_unbroken_run("run")
+
+
+@pytest.mark.flaky(reruns=1)  # torchrun tells by the clock which nodes are there
+def test_an_elastic_job_gains_a_node_and_loses_it():
+    def worlds():
+        return [attempt.record()["world"] for attempt in Run("run").attempts()]
+
+    with namespaces(2) as entries, Path("nodes.log").open("w") as log, ExitStack() as stack:
+        for number in range(2):
+            node = torchrun_node(entries, number, "1:2", log, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+            stack.callback(node.terminate)
+            wait_until(lambda world=number + 1: worlds()[-1:] == [world])
+            wait_until(lambda step=show("run")["step"]: reached("run", step + 2))  # noqa: B008
+        for pid in [node.pid, *descendants(node.pid)]:
+            os.kill(pid, signal.SIGKILL)
+        Path("go").touch()
+        wait_until(lambda: show("run")["state"] == "finished")
+    assert worlds() == [1, 2, 1]
+    cli(*GATED, "unbroken")
+    assert_same_run("run", "unbroken", tolerance=1e-4)
 
 
 @pytest.mark.parametrize(
