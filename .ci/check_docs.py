@@ -10,16 +10,17 @@ import sys
 import tempfile
 from pathlib import Path
 
+from backports import zstd
+
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
 import corpora  # noqa: E402
 
-PAGES = ["README.md", "docs/own-model.md", "docs/gpt.md", "docs/translate.md", "docs/mae.md", "docs/diffusion.md"]
-PAGES += ["docs/clusters.md"]
-# These need a cluster, a service, a large download or much time.
+PAGES = "own-model gpt resuming translate images mae diffusion clusters diagnosing traces machine"
+# These need a cluster, a service, a large download or much time, or never end.
 SLOW = (
-    r"torchrun|stalled|s3:|wandb|Llama-3-70B --bits 16 --stage|deepspeed|init-from|runs/tuned|shards/|wmt14|--distances"
+    r"torchrun|stalled|s3:|wandb|70B --bits 16 --stage|deepspeed|from gpt2|runs/tuned|--distances|vit-b|serve|doctor$"
 )
 
 
@@ -29,15 +30,29 @@ def commands(page: Path) -> list[list[str]]:
     return [shlex.split(line, comments=True) for line in lines if line.startswith("paceline ")]
 
 
+def paceline(words: list[str]) -> None:
+    print("$ paceline", shlex.join(words), flush=True)
+    subprocess.run([sys.executable, "-m", "paceline", *words], check=True, stdout=subprocess.DEVNULL)
+
+
 def lay_out_data() -> None:
-    for name in ("book.txt", "other.txt"):
+    Path("notes").mkdir()
+    for name in ("book.txt", "other.txt", "sequel.txt", "notes/a.txt"):
         Path(name).write_text((ROOT / "LICENSE").read_text() * 4 + "It was\n")
-    corpora.write_parallel("multi30k")
+    for name in ("multi30k", "wmt14"):
+        corpora.write_parallel(name)
     for side in ("en", "de"):
         shutil.copy(f"multi30k/val.{side}", f"multi30k/test_2016_flickr.{side}")
     Path("test.en").write_text("the cat.\n")
     for name in ("photos", "test_photos"):
         corpora.write_images(name, each=8)
+    shutil.make_archive("shards/000", "tar", "test_photos")
+    Path("shards/000.jsonl.zst").write_bytes(zstd.compress(b'{"text": "It was"}\n'))
+    Path("topo.txt").write_text("\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n")
+    Path("nccl.log").write_text("# size count type redop time algbw busbw\n1024 256 float sum 20.0 0.05 0.05 0\n")
+    for run, more in (("slow", ["--save-every=1", "--profile=9-12"]), ("fixed", [])):
+        paceline(["train", "gpt", "--preset=tiny", "--data=book.txt", f"--out=runs/{run}", *more])
+    shutil.copytree("runs/slow/attempts/001/traces", "traces")
     shutil.copytree(ROOT / "examples", "examples")
     digits = re.search(r"```python\n(class Digits.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     head = "import paceline, torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
@@ -55,12 +70,12 @@ def main() -> None:
             if unknown := {name for name in names if not {name, name[2:].replace("-", "_")} & known}:
                 sys.exit(f"{page.name}: {shlex.join(words)} has flags that don't exist: {unknown}")
     lay_out_data()
-    for words in (words for page in PAGES for words in commands(ROOT / page) if not re.search(SLOW, " ".join(words))):
+    pages = [ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in PAGES.split())]
+    for words in (words for page in pages for words in commands(page) if not re.search(SLOW, " ".join(words))):
         # What takes minutes is cut short.
         words += ["--steps", "2", "--stop-at", "1"] * (words[1] == "train" and "small" in words)
         words += ["--steps", "2"] * (words[1:3] == ["sample", "runs/photos"])
-        print("$", shlex.join(words), flush=True)
-        subprocess.run([sys.executable, "-m", *words], check=True, stdout=subprocess.DEVNULL)
+        paceline(words[1:])
 
 
 with tempfile.TemporaryDirectory() as scratch:
