@@ -67,6 +67,7 @@ def main(folder, fixed):
                 pending = helper.submit(save_and_draw, *work)
     if dist.get_rank() == 0 and fixed:
         helper.shutdown()
+    del model  # or it holds the group last, and torch may deadlock as it frees that under the GIL
     dist.destroy_process_group()
 
 

@@ -34,6 +34,7 @@ def main(rank, world):
     if rank == 0:
         print(net.weight.tolist())
     if world > 1:
+        del model  # or it holds the group last, and torch may deadlock as it frees that under the GIL
         dist.destroy_process_group()
 
 if __name__ == "__main__":
