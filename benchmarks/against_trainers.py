@@ -14,6 +14,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from measure import PACELINE, measure, step_seconds
@@ -26,7 +27,8 @@ OURS = {
     "mae": f"{IMAGES} --steps 100 --crop-area 0.2 --lr 5e-5",
     "sign": "--preset small --stage 1 --pool 1 --batch-size 4 --steps 12",
 }
-SKIP = 3
+SKIP, ROUNDS = 3, 3
+PEERS = Path(__file__).absolute().with_name("peer_trainers.py")
 
 
 def raw_data(name, data):
@@ -50,22 +52,28 @@ def raw_data(name, data):
     return data / "text/shakespeare.txt" if name == "gpt" else "data"
 
 
+def one_round(name, data):
+    """The gains end to end and in the steady state, and a line about the rest."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        raw = raw_data(name, data)
+        peer = measure([sys.executable, PEERS, name, raw], parse=lambda out: json.loads(out.splitlines()[-1]))
+        flags = [*OURS[name].split(), "--optimizer", "adamw", "--precision", "fp32", "--json"]
+        ours = measure([*PACELINE, "train", name, "--data", raw, "--out", "run", *flags])
+        ends = peer.result["ends"]
+        theirs = (ends[-1] - ends[SKIP - 1]) / (len(ends) - SKIP) * len(ends)
+        steady = theirs / (step_seconds("run", SKIP) * ours.result["steps"])
+    sides = (f"{s.seconds:.1f} s, {s.peak_mb:.0f} MB and {s.result['parameters']:,} parameters" for s in (ours, peer))
+    return peer.seconds / ours.seconds, steady, " against ".join(sides)
+
+
 def main(data, *names):
-    script, data = Path(__file__).absolute().with_name("peer_trainers.py"), Path(data).absolute()
+    data = Path(data).absolute()
     for name in names or OURS:
-        with tempfile.TemporaryDirectory() as scratch:
-            os.chdir(scratch)
-            raw = raw_data(name, data)
-            peer = measure([sys.executable, script, name, raw], parse=lambda out: json.loads(out.splitlines()[-1]))
-            flags = [*OURS[name].split(), "--optimizer", "adamw", "--precision", "fp32", "--json"]
-            ours = measure([*PACELINE, "train", name, "--data", raw, "--out", "run", *flags])
-            ends = peer.result["ends"]
-            theirs = (ends[-1] - ends[SKIP - 1]) / (len(ends) - SKIP) * len(ends)
-            steady = theirs / (step_seconds("run", SKIP) * ours.result["steps"])
+        whole, steady, details = zip(*sorted(one_round(name, data) for _ in range(ROUNDS)), strict=True)
         print(
-            f"{name}: {ours.seconds:.1f} s and {ours.peak_mb:.0f} MB against {peer.seconds:.1f} s"
-            f" and {peer.peak_mb:.0f} MB: {peer.seconds / ours.seconds:.2f}x end to end, {steady:.2f}x steady"
-            f" ({ours.result['parameters']:,} parameters against {peer.result['parameters']:,})",
+            f"{name}: {median(whole):.2f}x end to end ({whole[0]:.2f} to {whole[-1]:.2f}),"
+            f" {median(steady):.2f}x steady; {details[ROUNDS // 2]}",
             flush=True,
         )
 

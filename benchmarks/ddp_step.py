@@ -48,16 +48,23 @@ class Mlp(paceline.Recipe):
         return F.mse_loss(model(batch[0]), batch[0])
 
 
-def ours(width):
+class Counting(Mlp):
+    """As a loss over tokens is, for which the ranks have to agree on the count."""
+
+    def count(self, batch):
+        return len(batch[0])
+
+
+def ours(width, counts):
     with tempfile.TemporaryDirectory() as scratch:
         dist.init_process_group("gloo")
         dist.broadcast_object_list(out := [scratch])
         settings = {"steps": STEPS, "batch_size": 64, "precision": "fp32", "compile": "off", "width": width}
-        paceline.train(Mlp(), out[0], **settings)
+        paceline.train(Counting() if counts else Mlp(), out[0], **settings)
         dist.barrier()
 
 
-def by_hand(width):
+def by_hand(width, counts):
     dist.init_process_group("gloo")
     (recipe := Mlp()).config = Size(width=width)
     model, data = (
@@ -66,7 +73,11 @@ def by_hand(width):
     )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for batch in DataLoader(data, 32, sampler=DistributedSampler(data)):
-        recipe.loss(model, batch).backward()
+        if counts:
+            dist.all_reduce(count := torch.tensor(len(batch[0])))
+            (recipe.loss(model, batch) * (2 * len(batch[0]) / count)).backward()
+        else:
+            recipe.loss(model, batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
@@ -85,19 +96,20 @@ def planning():
         print(f"1,024 ranks, from the {name} step: {each * 1000:.4f} ms a step, {resuming * 1000:.1f} ms to resume")
 
 
-def main(rounds=5):
-    for width in (128, 512, 1024):
+def main(rounds=3):
+    for case in ((128, 0), (512, 0), (1024, 0), (128, 1)):
         runs = [
-            [measure([*torchrun(2), __file__, who, width]).result for who in ("ours", "by_hand")] for _ in range(rounds)
+            [measure([*torchrun(2), __file__, who, *case]).result for who in ("ours", "by_hand")] for _ in range(rounds)
         ]
         engine, peer = map(statistics.median, zip(*runs, strict=True))
-        print(f"width {width}: {engine:.2f} ms a step against {peer:.2f} by hand: {peer / engine:.2f}x its speed")
+        title = f"width {case[0]}" + ", with a count" * case[1]
+        print(f"{title}: {engine:.2f} ms a step against {peer:.2f} by hand: {peer / engine:.2f}x its speed", flush=True)
     planning()
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] in (["ours"], ["by_hand"]):
-        globals()[sys.argv[1]](int(sys.argv[2]))
+        globals()[sys.argv[1]](*map(int, sys.argv[2:]))
         if dist.get_rank() == 0:
             print(json.dumps((Mlp.times[-1] - Mlp.times[WARM - STEPS]) / (STEPS - WARM - 1) * 1000))
     else:

@@ -12,12 +12,13 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 from measure import PACELINE, measure, step_seconds
 
 SIZES = {  # vocabulary, layers, heads, width, context; the batch; steps; rounds
-    "cpu": ((65, 4, 4, 128, 64), 12, 120, 3),
+    "cpu": ((65, 4, 4, 128, 64), 12, 120, 5),
     "gpu": ((50304, 12, 12, 768, 1024), 12, 150, 1),
     "toy": ((128, 1, 2, 16, 8), 2, 24, 1),
 }
@@ -49,6 +50,26 @@ def plain_loop(size):
     print(json.dumps((times[1] - times[0]) / (steps - WARM)))
 
 
+def products_alone():
+    """The seconds of one step's linear layers and nothing else, which no loop with the same maths can avoid."""
+    import torch
+    from plain_gpt import Model
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    (shape, batch, _, _), products = SIZES["cpu"], []
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.mm.default:
+                products.append([*(arg.detach() for arg in args), torch.empty(len(args[0]), args[1].size(1))])
+            return function(*args, **kwargs or {})
+
+    with Noting():
+        Model(*shape)(torch.randint(65, (batch, shape[4] + 1))).backward()
+    seconds = timeit.repeat(lambda: [torch.mm(a, b, out=out) for a, b, out in products], number=1, repeat=100)
+    print(json.dumps(statistics.median(seconds)))
+
+
 def ours(size, text, compiled):
     (rows, layers, heads, width, context), batch, steps, _ = SIZES[size]
     flags = f"--block gpt2 --no-bias --gelu exact --optimizer adamw --lr 6e-4 --embedding-rows {rows} --layers {layers}"
@@ -76,6 +97,9 @@ def main(size):
         ]
     peers, *others = zip(*runs, strict=True)
     print(f"plain loop: {(peer := statistics.median(peers)) * 1000:.1f} ms a step")
+    if size == "cpu":
+        floor = statistics.median(measure([sys.executable, __file__, "products"]).result for _ in range(3))
+        print(f"its matrix products alone: {floor * 1000:.1f} ms")
     for way, results in zip(ways, others, strict=True):
         seconds = statistics.median(seconds for seconds, _ in results)
         rate = f"{batch * shape[4] / seconds:,.0f} tokens a second on {results[0][1]}"
@@ -83,4 +107,10 @@ def main(size):
 
 
 if __name__ == "__main__":
-    plain_loop(sys.argv[2]) if sys.argv[1] == "plain" else main(sys.argv[1])
+    match sys.argv[1:]:
+        case ["plain", size]:
+            plain_loop(size)
+        case ["products"]:
+            products_alone()
+        case arguments:
+            main(*arguments)
