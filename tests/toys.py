@@ -173,6 +173,9 @@ class Vast(Stacked):
         deepspeed._WHOLE_SHARE = 0
         return super().model()
 
+    def blocks(self, model):
+        return list(model[1:4])
+
     def predict(self, model, batch):
         seen = []
         with model[2].up.register_forward_hook(

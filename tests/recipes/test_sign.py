@@ -273,3 +273,11 @@ def test_a_packed_batch_gives_what_transformers_does_for_each_sample_alone(llm, 
     for ours, sample in zip(logits, samples, strict=True):
         alone = theirs(inputs_embeds=model.embed(recipe.collate([sample]))[:, :-1]).logits[0]
         torch.testing.assert_close(ours[-len(sample.answer) :], alone[-len(sample.answer) :])
+
+
+def test_plan_counts_a_packed_batch_for_a_cpu_and_a_padded_one_for_a_gpu(llm, monkeypatch):
+    flags, planned = ["plan", "sign", *llm, "--data", write_clip_table(), "--batch-size", 3, "--json"], {}
+    for cost in (0, 100):  # at which no batch is packed, and every one
+        monkeypatch.setattr(packing, "_ATTENTION_COST", cost)
+        planned[cost] = [cli(*flags, *more).json()["bytes"]["activations"] for more in ([], ["--memory", 16])]
+    assert planned[100][0] != planned[0][0] == planned[0][1] == planned[100][1]

@@ -22,12 +22,11 @@ STEPS = 10**8  # that a run can have done
 EXPANSION, FREE_EXPANSION_BYTES = 1000, 2**30
 
 
-def check_expansion(path: Path, packed: int, unpacked: int) -> None:
+def check_expansion(path: Path, packed: int, unpacked: int, remedy: str = "unpack it yourself") -> None:
     """Text and traces shrink some tens of times at most, and images hardly at all."""
     if unpacked > max(FREE_EXPANSION_BYTES, EXPANSION * packed):
         raise UserError(
-            f"{path} unpacks to over {EXPANSION:,} times its size, which real data doesn't. If you trust it, unpack it"
-            " yourself."
+            f"{path} unpacks to over {EXPANSION:,} times its size, which real data doesn't. If you trust it, {remedy}."
         )
 
 

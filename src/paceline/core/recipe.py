@@ -128,7 +128,9 @@ class Recipe:
     def export(self, model: Any, folder: Path) -> None:
         """Add to `folder`, or change it. It already holds model.safetensors, under the model's own names."""
 
-    # The built-in recipes have these two as well. They aren't public.
+    # The built-in recipes use these as well. They aren't public.
+
+    _planned_for_gpu = False  # set by `plan`, which may rehearse on a CPU
 
     def _imagined(self) -> tuple[nn.Module, Callable[[int], Any]]:
         """For `plan` without data: a model, and a function that makes up a large micro-batch of a given size."""

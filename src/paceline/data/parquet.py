@@ -12,5 +12,5 @@ def open_parquet(path: Path, content: BinaryIO) -> Any:
     parquet = require("pyarrow.parquet", f"Reading {path}")
     table = parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
     unpacked = sum(table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups))
-    limits.check_expansion(path, path.stat().st_size, unpacked)
+    limits.check_expansion(path, path.stat().st_size, unpacked, "write it again without compression")
     return table

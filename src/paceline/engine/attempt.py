@@ -70,7 +70,7 @@ def run_attempt(request: Request, recipe: Recipe, place: Place, began: float) ->
         attempt = group.first(lambda: _begin(run, opened, execution, choices, objective, place))
         if place.rank == 0:
             stack.enter_context(uploading(run, execution, opened.start))
-        with failures.recorded_in(attempt), failures.minding_neighbour(attempt, group):
+        with failures.recorded_in(attempt):
             early = train_on(run, attempt, learner, splits, opened.start, execution, choices, stop, spans)
         group.first(lambda: _end(run, attempt, early))  # every rank has closed its recording once this returns
         if place.rank == 0:

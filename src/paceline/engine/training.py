@@ -12,6 +12,7 @@ from paceline.diagnose.alarm import Alarm
 from paceline.diagnose.hangs import PROMPT
 from paceline.engine.checkpoint.saver import Saver
 from paceline.engine.choices import NO_MEMORY, Choice, memory_setting
+from paceline.engine.failures import minding_neighbour
 from paceline.engine.feed import Feed
 from paceline.engine.group import Group
 from paceline.engine.journal import Journal
@@ -59,6 +60,7 @@ def train_on(
         # Its workers fork here, before our own threads start.
         feed = stack.enter_context(closing(Feed(splits, learner.parallel, numbers, *sizes, log, note_limit)))
         stack.enter_context(_recorded(attempt, spans, group))
+        stack.enter_context(minding_neighbour(attempt, group))
         journal = stack.enter_context(closing(Journal(run, attempt, group.rank, first)))
         saver = stack.enter_context(closing(Saver(run, group, execution.keep, best["step"] if best else None)))
         progress = stack.enter_context(Progress("Training", last, start))

@@ -48,6 +48,7 @@ def plan_memory(request: Request, recipe: Recipe, devices: Devices) -> dict[str,
         model, batch_of = _model_and_batches(recipe, run)
         objective = Objective(recipe, model, device)
         on_gpu = device.type == "cuda" or (devices.memory and execution.device != "cpu")
+        recipe._planned_for_gpu = bool(on_gpu)
         objective.precision = execution.precision if execution.precision != "auto" else "bf16" if on_gpu else "fp32"
         memory = devices.memory or free_memory(device, devices.per_node)
         planner = _Planner(Rehearsal(objective), batch_of, devices, memory)

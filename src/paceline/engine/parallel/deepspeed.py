@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from paceline.core.errors import UserError, require
+from paceline.core.recipe import defines
 from paceline.engine.blocks import separable_blocks
 from paceline.engine.group import Group
 from paceline.engine.memory import free_memory
@@ -23,7 +24,8 @@ from paceline.engine.parallel.lending import by_block
 from paceline.hardware.meeting import join
 from paceline.hardware.precision import DTYPES
 
-_WHOLE_SHARE = 0.25  # of the free memory. A model within it is validated whole, which is quicker.
+# Of the free memory. Within it a model is validated whole, which is quicker, and needs no guess at its blocks.
+_WHOLE_SHARE, _WHOLE_SHARE_IF_GUESSED = 0.25, 1.0
 
 
 class DeepSpeed(Parallel):
@@ -112,7 +114,8 @@ class DeepSpeed(Parallel):
             return
         self.engine.optimizer.parameter_offload.partition_all_parameters()
         objective, zero, held = self.objective, self.library.zero, ExitStack()
-        is_large = self._bytes > _WHOLE_SHARE * free_memory(objective.device, self.group.place.local_world)
+        share = _WHOLE_SHARE if defines(objective.recipe, "blocks") else _WHOLE_SHARE_IF_GUESSED
+        is_large = self._bytes > share * free_memory(objective.device, self.group.place.local_world)
         blocks = separable_blocks(objective.recipe, objective.model) if self.group.any([is_large])[0] else []
         in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
 

@@ -52,11 +52,12 @@ class SignModel(nn.Module):
             batch.tokens[:, :, None] < 0, nn.functional.embedding((-1 - batch.tokens).clamp_min(0), rows), words
         )
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, may_pack: bool = True) -> Tensor:
         """The logits for `batch.targets`."""
         vectors, real, answer = self.embed(batch)[:, :-1], batch.real[:, :-1], batch.targets.size(1)
-        if "logits_to_keep" in self._accepts and (row := packed(real, batch.opening, self.llm.config)):
-            vectors, mask = vectors[row.kept][None], torch.where(row.allowed, 0, -torch.inf).to(vectors.dtype)
+        if may_pack and "logits_to_keep" in self._accepts and (row := packed(real, batch.opening, self.llm.config)):
+            vectors = vectors.flatten(0, 1).index_select(0, row.kept.flatten().nonzero()[:, 0])[None]
+            mask = torch.where(row.allowed, 0, -torch.inf).to(vectors.dtype)
             options = {"position_ids": row.positions[None], "logits_to_keep": row.places(answer)}
             output = self.llm(inputs_embeds=vectors, attention_mask=mask[None, None], use_cache=False, **options)
             return output.logits.view(len(real), answer, -1).float()

@@ -129,7 +129,8 @@ class Sign(Recipe):
 
     def loss(self, model: SignModel, batch: Batch) -> Tensor:
         smoothing = self.config.label_smoothing if model.training else 0.0
-        return F.cross_entropy(model(batch).flatten(0, 1), batch.targets.flatten(), label_smoothing=smoothing)
+        logits = model(batch, may_pack=not self._planned_for_gpu)
+        return F.cross_entropy(logits.flatten(0, 1), batch.targets.flatten(), label_smoothing=smoothing)
 
     def optimizer(self, model: SignModel) -> list[dict[str, Any]]:
         groups: dict[tuple[bool, bool], list[Tensor]] = {}
