@@ -1,8 +1,6 @@
 """Our step at 2 ranks, against a hand-written loop on torch's DistributedDataParallel with the same maths.
 
 Also what a step's planning costs one of 1,024 ranks, at the start and at the end of 10^12 tokens.
-
-usage: ddp_step.py [ROUNDS]
 """
 
 import itertools
@@ -25,6 +23,7 @@ import paceline
 from paceline.data.plan import Plan
 
 STEPS, WARM = 250, 50
+CASES = [(128, 0, 7), (512, 0, 3), (1024, 0, 3), (128, 1, 3)]  # the width, whether the recipe counts, and the rounds
 
 
 @dataclass(frozen=True)
@@ -96,8 +95,8 @@ def planning():
         print(f"1,024 ranks, from the {name} step: {each * 1000:.4f} ms a step, {resuming * 1000:.1f} ms to resume")
 
 
-def main(rounds=3):
-    for case in ((128, 0), (512, 0), (1024, 0), (128, 1)):
+def main():
+    for *case, rounds in CASES:
         runs = [
             [measure([*torchrun(2), __file__, who, *case]).result for who in ("ours", "by_hand")] for _ in range(rounds)
         ]
@@ -113,4 +112,4 @@ if __name__ == "__main__":
         if dist.get_rank() == 0:
             print(json.dumps((Mlp.times[-1] - Mlp.times[WARM - STEPS]) / (STEPS - WARM - 1) * 1000))
     else:
-        main(*map(int, sys.argv[1:]))
+        main()

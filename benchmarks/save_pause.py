@@ -65,6 +65,8 @@ def main(megabytes=300):
         paceline.train(idle, folder / "idle", **settings)
         size = sum(file.stat().st_size for file in max(folder.glob("run/checkpoints/*")).iterdir())
         peer = torch_save_seconds(Large(megabytes), folder)
+    for recipe in (saving, idle):
+        del recipe.passes[: -settings["steps"]]  # those of the automatic choices, before the first step
     pauses = [saving.passes[step] - saving.updates[step - 1] for step in range(EVERY, EVERY * SAVES + 1, EVERY)]
     pause = statistics.median(pauses)
     whole = ((saving.passes[-1] - saving.passes[EVERY - 1]) - (idle.passes[-1] - idle.passes[EVERY - 1])) / SAVES
