@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from corpora import write_sign_llava
 from damage import damaging
-from support import cli, rates, refused, show
+from support import cli, process, rates, refused, show
 
 from paceline.cli.main import main
 
@@ -105,6 +105,12 @@ def test_the_file_however_it_is_saved(encoding, newline):
     clean = cli(*TRAIN, "--print-command").out
     assert "'mon modèle'" in clean
     assert cli(*TRAIN, "--print-command", "--yaml_args", "mes réglages.YAML").out == clean
+
+
+def test_a_path_that_the_locale_cant_spell_is_named():
+    Path("sign.yaml").write_text(SETTINGS.replace("output_dir: run", "output_dir: modèle"), "utf-8")
+    variables = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Set PYTHONUTF8=1" in process(*TRAIN, env=variables, status=2).err
 
 
 def test_a_key_that_is_set_twice_is_noted():

@@ -60,6 +60,10 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail(str(error), 1)
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command goes on from what was last saved.", 1)
+    except UnicodeEncodeError as error:  # as for a path with accents in a config file
+        if error.encoding != sys.getfilesystemencoding() or error.encoding == "utf-8":
+            raise
+        return _fail(f"{error.object!a} can't be written in this locale's {error.encoding}. Set PYTHONUTF8=1.", 2)
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
