@@ -248,3 +248,20 @@ def test_nodes_that_each_have_a_folder_of_that_name_are_refused_before_training(
     result = process(f"{second} & RANK=0 {train}; wait $!", launcher=launcher, env=variables, status=2)
     assert "Rank 1 doesn't see what rank 0 writes" in result.err
     assert not list(Path("disk").iterdir())
+
+
+ORPHAN = """
+import os, time
+from paceline.launch.signals import end_with_parent
+parent = os.getpid()
+if not os.fork():
+    while os.getppid() == parent:
+        time.sleep(0.01)
+    end_with_parent(parent)
+    time.sleep(5)
+    print("stayed")
+"""
+
+
+def test_a_worker_that_starts_after_its_rank_has_died_ends_too():
+    assert process("-c", ORPHAN, launcher=[sys.executable]).out == ""

@@ -1,6 +1,7 @@
 """From planned micro-batches to tensors, in this process or in prefetching workers, with the same result."""
 
 import functools
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -123,7 +124,7 @@ class Loader:
                 persistent_workers=True,
                 prefetch_factor=4,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=functools.partial(_start_worker, log),
+                worker_init_fn=functools.partial(_start_worker, os.getpid(), log),
                 multiprocessing_context="fork" if sys.platform == "linux" else "spawn",
             )
 
@@ -157,12 +158,12 @@ def _received(batches: Iterator[Loaded | UserError]) -> Iterator[Loaded]:
         raise worker_died("ended while it handed over a batch") from None
 
 
-def _start_worker(log: Path | None, _: int) -> None:
+def _start_worker(rank_pid: int, log: Path | None, _: int) -> None:
     # A terminal or a scheduler signals every process of the job, and the rank needs its workers for one more step.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-    end_with_parent()
+    end_with_parent(rank_pid)
     if log:
         WorkerRecorder(log)

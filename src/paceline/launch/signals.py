@@ -66,9 +66,11 @@ def _on_profile_signal(handler: Any) -> Any:
     return signal.signal(signal.SIGUSR2, handler) if threading.current_thread() is threading.main_thread() else None
 
 
-def end_with_parent() -> None:
-    """Make this child process exit as soon as its parent has gone, even after kill -9."""
-    parent = os.getppid()
+def end_with_parent(parent: int) -> None:
+    """Make this child process exit as soon as its parent has gone, even after kill -9.
+
+    The parent gives its own pid, because it may be gone before this process can ask.
+    """
 
     def watch() -> None:
         while os.getppid() == parent:
